@@ -1,0 +1,65 @@
+"""Checks on settings. Traced values can only be checked for their shape and type."""
+
+import numbers
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.pytrees import is_concrete
+
+
+def positive_int(name: str, value: Any) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} fixes array shapes, so it cannot be traced. Pass a Python int.")
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, got {value!r}.")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}.")
+    return operator.index(value)
+
+
+def fraction(name: str, value: Any) -> Any:
+    """A number in [0, 1]: a float if its value is known, so that equal settings compile once."""
+    if not isinstance(value, numbers.Real | np.ndarray | jax.Array):
+        raise TypeError(f"{name} must be a number between 0 and 1, got {value!r}.")
+    if np.ndim(value):
+        raise ValueError(
+            f"{name} must be a scalar, got shape {np.shape(value)}. Use jax.vmap to sweep it."
+        )
+    if not is_concrete(value):
+        return value
+    number = float(np.asarray(value))
+    if not 0 <= number <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {number}.")
+    return number
+
+
+def check_type(name: str, value: Any, expected: type, remedy: str) -> None:
+    if not isinstance(value, expected):
+        came = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise TypeError(f"{name} must be of type {expected.__name__}, got {came}. {remedy}")
+
+
+def integers(name: str, values: Any) -> jax.Array | np.ndarray:
+    """`values` as int32, saturated so that one out of range cannot wrap back into it."""
+    array = values if isinstance(values, jax.Array) else np.asarray(values)
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got {array.dtype}.")
+    if array.size and not np.can_cast(array.dtype, np.int32):
+        array = array.clip(max(np.iinfo(array.dtype).min, -(2**31)), 2**31 - 1)
+    return array.astype(np.int32)
+
+
+def check_key(key: Any) -> None:
+    is_array = isinstance(key, jax.Array | np.ndarray)
+    is_typed = is_array and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    is_legacy = is_array and not is_typed and key.dtype == np.uint32
+    if not ((is_typed and key.ndim == 0) or (is_legacy and key.ndim == 1)):
+        came = f"{key.dtype}{list(key.shape)}" if is_array else repr(key)
+        raise TypeError(
+            f"key must be one PRNG key, such as jax.random.key(0), got {came}. "
+            "Use jax.vmap to map over several."
+        )

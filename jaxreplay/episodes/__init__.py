@@ -1,0 +1,1 @@
+"""The store: each env's stream of steps, cut into episodes."""

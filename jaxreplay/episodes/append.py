@@ -1,0 +1,117 @@
+"""Appends a block of steps to every env at once. All arrays here lead with `[time, envs]`."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreplay.episodes.continuity import continues
+from jaxreplay.episodes.state import Cursor, Extent, Row, State
+from jaxreplay.pytrees import PyTree
+from jaxreplay.step import Step
+from jaxreplay.storage.gather import take
+
+# An endless episode's length stops here, far past any capacity.
+_MAX_LENGTH = 2**30
+
+
+def append(state: State, steps: Step, mask: Array) -> State:
+    time, envs = mask.shape
+    if time == 0:
+        return state
+    rows, observations, cursor = state.rows, state.observations, _with_time_axis(state.cursor)
+
+    ends = steps.terminated | steps.truncated
+    newest_obs = observations.read(jnp.arange(envs, dtype=jnp.int32)[None], cursor.next_obs_slot)
+    previous_obs, after_end = _previous(
+        (newest_obs, cursor.open_length == 0), (steps.next_obs, ends), mask
+    )
+    starts = mask & ~continues(previous_obs, steps.obs, among=mask & ~after_end)
+
+    # Totals up to and including each step.
+    step_count = _running(jnp.add, mask.astype(jnp.int32))
+    episode_count = _running(jnp.add, starts.astype(jnp.int32))
+    obs_count = step_count + episode_count
+    length = step_count - _running(
+        jnp.maximum, jnp.where(starts, step_count - 1, -cursor.open_length)
+    )
+    length = jnp.minimum(length, _MAX_LENGTH)
+
+    serial = cursor.serial + step_count.astype(jnp.uint32)
+    row_slot = rows.ahead(cursor.row_slot, step_count)
+    next_obs_slot = observations.ahead(cursor.next_obs_slot, obs_count)
+    episode_slot = state.episodes.ahead(cursor.episode_slot, episode_count)
+
+    # A block can be longer than a ring. What it would overwrite of itself is never written.
+    kept = mask & (step_count[-1:] - step_count < rows.slots)
+    later_obs = obs_count[-1:] - obs_count
+    observations = observations.write(
+        observations.behind(next_obs_slot, jnp.int32(1)),
+        steps.obs,
+        where=starts & (later_obs + 1 < observations.slots),
+    ).write(next_obs_slot, steps.next_obs, where=mask & (later_obs < observations.slots))
+
+    ended = (mask & ends & (step_count == step_count[-1:])).any(0)
+    state = State(
+        rows=rows.write(row_slot, Row.of(steps, episode_slot), where=kept),
+        observations=observations,
+        episodes=state.episodes.write(
+            episode_slot, Extent(serial, length), where=kept & _is_latest(starts, step_count)
+        ),
+        cursor=Cursor(
+            serial=serial[-1],
+            era=cursor.era[0] + (serial[-1] < cursor.serial[0]).astype(jnp.uint32),
+            size=jnp.minimum(cursor.size[0] + step_count[-1], rows.slots),
+            row_slot=row_slot[-1],
+            next_obs_slot=next_obs_slot[-1],
+            episode_slot=episode_slot[-1],
+            open_length=jnp.where(ended, 0, length[-1]),
+            unflagged_resets=cursor.unflagged_resets[0]
+            + (starts & ~after_end).sum(0, dtype=jnp.int32),
+        ),
+        schema=state.schema,
+    )
+    if observations.slots < 2 * rows.slots:
+        state = _evict_overwritten(state, at_most=min(2 * time, rows.slots))
+    return state
+
+
+def _with_time_axis(cursor: Cursor) -> Cursor:
+    return jax.tree.map(lambda leaf: leaf[None], cursor)
+
+
+def _running(
+    operation: Callable[[Array, Array], Array], values: Array, reverse: bool = False
+) -> Array:
+    return lax.associative_scan(operation, values, reverse=reverse)
+
+
+def _previous(stored: PyTree, values: PyTree, mask: Array) -> PyTree:
+    """For each step, the values of its env's last written step before it."""
+    if len(mask) == 1:
+        return stored
+    time, env = jnp.indices(mask.shape, dtype=jnp.int32)
+    latest = _running(jnp.maximum, jnp.where(mask, time + 1, 0))
+    source = jnp.concatenate([jnp.zeros_like(latest[:1]), latest[:-1]])
+    return jax.tree.map(
+        lambda first, rest: take(jnp.concatenate([first, rest]), source, env), stored, values
+    )
+
+
+def _is_latest(starts: Array, step_count: Array) -> Array:
+    """Whether no later step of the block belongs to the same episode."""
+    before_start = jnp.where(starts, step_count - 1, step_count[-1:])
+    following = jnp.concatenate([before_start[1:], step_count[-1:]])
+    return step_count == _running(jnp.minimum, following, reverse=True)
+
+
+def _evict_overwritten(state: State, at_most: int) -> State:
+    """Lets go of the oldest steps whose observations have been overwritten."""
+    cursor = _with_time_axis(state.cursor)
+    rank, env = jnp.indices((at_most, cursor.size.size), dtype=jnp.int32)
+    ago = jnp.maximum(cursor.size - 1 - rank, 0)
+    observations_needed = ago + state.episodes_ago(env, ago, cursor) + 2
+    evicted = (observations_needed > state.observations.slots).sum(0, dtype=jnp.int32)
+    return dataclasses.replace(state, cursor=state.cursor._replace(size=cursor.size[0] - evicted))

@@ -1,0 +1,74 @@
+"""What views and goal strategies see of the store: one transition and the episode around it."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxreplay.episodes.index import Index, Place, cursor_of
+from jaxreplay.episodes.state import State
+from jaxreplay.pytrees import PyTree
+from jaxreplay.step import Step
+
+
+class Reader:
+    """Reads around transition t, which goes from s_t to s_t+1.
+
+    Offsets count from t and may be arrays. They are clamped to what is held of t's episode, so
+    no read can return another episode's data. Whatever goes unused is never read from memory.
+
+    Attributes:
+        elapsed: The number of steps before t in its episode, evicted ones included.
+        steps_before: How many of those are still held.
+        steps_after: The number of steps after t in its episode, so far.
+        finished: Whether the episode has ended.
+    """
+
+    def __init__(self, state: State, place: Place) -> None:
+        self._state, self._place = state, place
+        self._cursor = cursor = cursor_of(state, place.env)
+        self._episodes_ago = state.episodes_ago(place.env, place.ago, cursor)
+        episode_slot = state.episodes.behind(cursor.episode_slot, self._episodes_ago)
+        extent = state.episodes.read(place.env, episode_slot)
+
+        self.steps_after = place.ago - (cursor.serial - extent.last_serial).astype(jnp.int32)
+        self.elapsed = jnp.maximum(extent.length - 1 - self.steps_after, 0)
+        self.steps_before = jnp.clip(cursor.size - 1 - place.ago, 0, self.elapsed)
+        self.finished = (self._episodes_ago > 0) | (cursor.open_length == 0)
+
+    def obs(self, offset: Any = 0) -> PyTree:
+        """s_t+offset, for offsets from `-steps_before` to `steps_after + 1`."""
+        ring = self._state.observations
+        ago = self._place.ago + self._episodes_ago + 1 - self._clamp(offset, beyond=1)
+        return ring.fetch(self._place.env, ring.behind(self._cursor.next_obs_slot, ago))
+
+    def step(self, offset: Any = 0) -> Step:
+        """Step t + offset, for offsets from `-steps_before` to `steps_after`."""
+        ring, offset = self._state.rows, self._clamp(offset)
+        slot = ring.behind(self._cursor.row_slot, self._place.ago - offset)
+        row = ring.fetch(self._place.env, slot)
+        # An episode that was closed without a flag ends in a truncation.
+        cut = self.finished & (offset == self.steps_after) & ~row.terminated
+        return Step(
+            obs=self.obs(offset),
+            action=row.action,
+            reward=row.reward,
+            next_obs=self.obs(offset + 1),
+            terminated=row.terminated,
+            truncated=row.truncated | cut,
+            extras=row.extras,
+        )
+
+    def index(self, offset: Any = 0) -> Index:
+        """The index of step t + offset."""
+        place = self._place
+        env, ago, valid = jnp.broadcast_arrays(
+            place.env, place.ago - self._clamp(offset), place.valid
+        )
+        return Place(env, ago, valid).index(self._state)
+
+    def _clamp(self, offset: Any, beyond: int = 0) -> Any:
+        if isinstance(offset, int) and 0 <= offset <= beyond:
+            return offset
+        return jnp.clip(
+            jnp.asarray(offset, jnp.int32), -self.steps_before, self.steps_after + beyond
+        )

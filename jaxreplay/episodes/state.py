@@ -1,0 +1,189 @@
+"""The buffer's state.
+
+Each env has three rings. `rows` has one slot for each step. `observations` has one for each
+step and one more for each episode, so that an episode's observations lie one after another.
+`episodes` says where each episode ends. A row names its episode, and everything else about a
+step follows from how many steps and episodes ago it was written.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreplay.arguments import check_type, positive_int
+from jaxreplay.episodes.describe import describe
+from jaxreplay.episodes.schema import Schema
+from jaxreplay.pytrees import PyTree, is_concrete, record, static
+from jaxreplay.step import Step
+from jaxreplay.storage.ring import Ring
+
+# Slots and sizes are int32, and a row's tag spends two bits on flags.
+MAX_ENV_CAPACITY = 2**29
+MAX_CAPACITY = 2**31 - 1
+
+
+class Row(NamedTuple):
+    """A step without its observations."""
+
+    tag: Array
+    """The slot of the step's episode, above two bits for the flags."""
+    reward: Array
+    action: PyTree
+    extras: PyTree
+
+    @classmethod
+    def of(cls, step: Step, episode_slot: Array) -> "Row":
+        flags = step.terminated.astype(jnp.int32) << 1 | step.truncated.astype(jnp.int32)
+        return cls(episode_slot << 2 | flags, step.reward, step.action, step.extras)
+
+    @property
+    def terminated(self) -> Array:
+        return (self.tag & 2) != 0
+
+    @property
+    def truncated(self) -> Array:
+        return (self.tag & 1) != 0
+
+
+class Extent(NamedTuple):
+    """How far an episode has been written."""
+
+    last_serial: Array
+    length: Array
+    """Evicted steps included."""
+
+
+class Cursor(NamedTuple):
+    """Where the newest step of each env is."""
+
+    serial: Array
+    """The number of steps ever written, modulo 2**32."""
+    era: Array
+    """How often `serial` has wrapped."""
+    size: Array
+    row_slot: Array
+    next_obs_slot: Array
+    episode_slot: Array
+    open_length: Array
+    """The length of the newest episode, or 0 once it has ended."""
+    unflagged_resets: Array
+
+
+@record
+class State:
+    """An immutable replay buffer, made by `init`. Its pytree leaves are private."""
+
+    rows: Ring
+    observations: Ring
+    episodes: Ring
+    cursor: Cursor
+    schema: Schema = static()
+
+    @property
+    def num_envs(self) -> int | None:
+        return self.schema.num_envs
+
+    @property
+    def capacity(self) -> int:
+        """The most transitions held: the capacity asked for, rounded up to whole envs."""
+        return self.rows.slots * (self.num_envs or 1)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def unflagged_resets(self) -> Array:
+        """How often an episode was cut because `obs` was not the previous `next_obs`."""
+        return self.cursor.unflagged_resets.sum(-1, dtype=jnp.int32)
+
+    def episodes_ago(self, env: Array, ago: Array, cursor: Cursor) -> Array:
+        """How many episodes `env` has started since the step written `ago` steps back."""
+        tag = self.rows.read_first(env, self.rows.behind(cursor.row_slot, ago))
+        return self.episodes.behind(cursor.episode_slot, tag >> 2)
+
+    @property
+    def is_donated(self) -> bool:
+        """Whether a write with `donate=True` has consumed this state."""
+        sizes = self.cursor.size
+        return isinstance(sizes, jax.Array) and is_concrete(sizes) and sizes.is_deleted()
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+
+def init(
+    example: Step,
+    capacity: int,
+    *,
+    num_envs: int | None = None,
+    mean_episode_length: float | None = None,
+) -> State:
+    """Makes an empty buffer.
+
+    Args:
+        example: One step of one env, with no batch axis. Only shapes and dtypes are used.
+        capacity: In transitions. Each env keeps its newest `ceil(capacity / num_envs)`.
+        num_envs: The length of the env axis of added steps; with `None` they have none.
+        mean_episode_length: Reserves room for one final observation every so many steps, and
+            not for one every step. If episodes run shorter, the oldest transitions leave early.
+
+    >>> import jaxreplay as jrp
+    >>> example = jrp.Step(jnp.zeros(3), 0, 0.0, jnp.zeros(3), False, False)
+    >>> jrp.init(example, capacity=1000, num_envs=8).capacity
+    1000
+    """
+    capacity = positive_int("capacity", capacity)
+    num_envs = None if num_envs is None else positive_int("num_envs", num_envs)
+    schema = Schema.of(example, num_envs)
+    envs = num_envs or 1
+    slots = -(-capacity // envs)
+    if slots > MAX_ENV_CAPACITY or slots * envs > MAX_CAPACITY:
+        raise ValueError(
+            f"capacity must be at most {MAX_ENV_CAPACITY:,} for each env and {MAX_CAPACITY:,} "
+            f"in all, got {capacity:,} for {envs} env(s)."
+        )
+    final_observations = slots
+    if mean_episode_length is not None:
+        if not 1 <= mean_episode_length < math.inf:
+            raise ValueError(f"mean_episode_length must be at least 1, got {mean_episode_length}.")
+        final_observations = min(slots, math.ceil(slots / mean_episode_length) + 1)
+
+    step = schema.step
+    signed: Any = jax.ShapeDtypeStruct((), jnp.int32)
+    unsigned: Any = jax.ShapeDtypeStruct((), jnp.uint32)
+    return State(
+        rows=Ring.zeros(Row(signed, step.reward, step.action, step.extras), envs, slots),
+        observations=Ring.zeros(step.obs, envs, slots + final_observations),
+        episodes=Ring.zeros(Extent(unsigned, signed), envs, slots),
+        cursor=Cursor._make(
+            jnp.zeros(envs, jnp.uint32 if name in ("serial", "era") else jnp.int32)
+            for name in Cursor._fields
+        ),
+        schema=schema,
+    )
+
+
+def size(state: State) -> Array:
+    """The number of transitions held, all envs together."""
+    check_state(state)
+    return _size(state.cursor.size)
+
+
+@jax.jit
+def _size(sizes: Array) -> Array:
+    return sizes.sum(dtype=jnp.int32)
+
+
+def check_state(state: State) -> None:
+    check_type("state", state, State, "It comes first, from jaxreplay.init or the latest write.")
+    if state.is_donated:
+        raise ValueError("state was donated to an earlier call. Use the state that call returned.")
+    if state.cursor.size.ndim != 1:
+        raise ValueError(
+            f"state is a stack of {state.cursor.size.shape[:-1]} buffers. Call this function "
+            "under jax.vmap, or pick one with jax.tree.map(lambda leaf: leaf[i], state)."
+        )

@@ -1,0 +1,1 @@
+"""Hindsight replay: reading an episode as if it had been recorded under another goal."""

@@ -1,0 +1,97 @@
+"""Relabeling reads each row again, through its own view, from a reader that swaps the goal."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreplay import randomness
+from jaxreplay.arguments import check_key, check_type
+from jaxreplay.episodes.index import Place
+from jaxreplay.episodes.reader import Reader
+from jaxreplay.episodes.state import State, check_state
+from jaxreplay.hindsight.task import Hindsight, goal_reached_at, obs_under, step_under
+from jaxreplay.pytrees import PyTree, select
+from jaxreplay.step import Step
+from jaxreplay.storage.gather import map_rows
+from jaxreplay.views.base import Batch, BatchT
+
+
+def relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> BatchT:
+    """Gives rows of `batch` new goals.
+
+    A relabeled row equals the row that would have been read had its episode been recorded under
+    the new goal. The other rows, and those evicted since, are returned unchanged.
+
+    Args:
+        batch: From `sample` or `get` on this buffer, before any change to its values.
+    """
+    check_state(state)
+    check_key(key)
+    check_type("batch", batch, Batch, "Pass what sample or get returned.")
+    check_type("hindsight", hindsight, Hindsight, "Pass jaxreplay.Hindsight(reward_fn).")
+    return _relabel(state, key, batch, hindsight)
+
+
+@jax.jit
+def _relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> BatchT:
+    def relabel_row(row: BatchT, coin_key: Array, goal_key: Array) -> BatchT:
+        place = Place.find(state, row.index)
+        stored = Reader(state, place)
+        offset = hindsight.strategy.choose(goal_key, stored)
+        goal = goal_reached_at(hindsight, stored.obs(offset))
+        new = dataclasses.replace(
+            row.view.read(_UnderGoal(stored, hindsight, goal, row.view.span)),
+            **{field.name: getattr(row, field.name) for field in dataclasses.fields(Batch)},
+        )
+        new = dataclasses.replace(
+            new, relabeled=jnp.bool_(True), goal_index=stored.index(offset - 1)
+        )
+        _check_untransformed(row, new)
+        chosen = randomness.fraction(coin_key) < jnp.asarray(hindsight.probability, jnp.float32)
+        return select(chosen & place.valid, new, row)
+
+    coin_keys, goal_keys = randomness.split(key, (2, *batch.index.shape))
+    return map_rows(relabel_row, batch.index.shape, batch, coin_keys, goal_keys)
+
+
+class _UnderGoal(Reader):
+    """Reads an episode as if it had been recorded under `goal`, up to `span` steps ahead."""
+
+    def __init__(self, stored: Reader, task: Hindsight, goal: PyTree, span: int) -> None:
+        vars(self).update(vars(stored))
+        self._stored, self._task, self._goal = stored, task, goal
+        if task.terminated_fn is not None:
+            offsets = jnp.arange(span, dtype=jnp.int32)
+            terminated = self.step(offsets).terminated
+            self.steps_after = jnp.where(terminated, offsets, self.steps_after).min()
+            self.finished |= terminated.any()
+
+    def obs(self, offset: Any = 0) -> PyTree:
+        return self._each(obs_under, offset)(self._stored.obs(self._clamp(offset, beyond=1)))
+
+    def step(self, offset: Any = 0) -> Step:
+        return self._each(step_under, offset)(self._stored.step(self._clamp(offset)))
+
+    def _each(self, under: Callable[..., Any], offset: Any) -> Callable[[Any], Any]:
+        function: Callable[[Any], Any] = functools.partial(under, self._task, self._goal)
+        for _ in range(jnp.ndim(offset)):
+            function = jax.vmap(function)
+        return function
+
+
+def _check_untransformed(row: Batch, reread: Batch) -> None:
+    for name, value in vars(row).items():
+        if jax.tree.map(_type_of, value) != jax.tree.map(_type_of, getattr(reread, name)):
+            raise ValueError(
+                f"batch.{name} is not as this buffer gives it. Relabel a batch before transforming "
+                "it or joining it with another buffer's."
+            )
+
+
+def _type_of(leaf: Array) -> tuple[Any, ...]:
+    return leaf.shape, leaf.dtype

@@ -1,0 +1,53 @@
+"""One key for each row of a batch, and exact draws that spend a key's 64 bits directly."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_THREEFRY_PARITY = 0x1BD11BDA
+
+
+def split(key: Array, shape: tuple[int, ...]) -> Array:
+    """`jax.random.split`, unrolled.
+
+    On CPU, JAX 0.10 runs Threefry as a loop of 65 small kernels, a quarter of a whole `sample`.
+    """
+    words = jax.random.key_data(key)
+    if words.shape != (2,):
+        words = jax.random.bits(key, (2,), jnp.uint32)
+    schedule = (words[0], words[1], words[0] ^ words[1] ^ _THREEFRY_PARITY)
+    low = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + schedule[1]
+    high = jnp.broadcast_to(schedule[0], shape)
+    for group in range(5):
+        for bits in _THREEFRY_ROTATIONS[group % 2]:
+            high += low
+            low = (low << bits | low >> (32 - bits)) ^ high
+        high += schedule[(group + 1) % 3]
+        low += schedule[(group + 2) % 3] + (group + 1)
+    return jax.random.wrap_key_data(jnp.stack([high, low], -1), impl="threefry2x32")
+
+
+def below(keys: Array, bound: Array) -> Array:
+    """An integer in `[0, bound)` for each key of `split`, uniform to within `bound / 2**64`."""
+    words, bound = jax.random.key_data(keys), bound.astype(jnp.uint32)
+    high, low = words[..., 0], words[..., 1]
+    # The top word of the 96-bit product of the key and the bound.
+    middle = high * bound
+    carry = middle + _multiply_high(low, bound) < middle
+    return (_multiply_high(high, bound) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def fraction(keys: Array) -> Array:
+    """A float32 in `[0, 1)` for each key of `split`."""
+    return (jax.random.key_data(keys)[..., 0] >> 8).astype(jnp.float32) / 2**24
+
+
+def _multiply_high(a: Array, b: Array) -> Array:
+    """`a * b >> 32`, without the 64-bit integers that JAX has only under x64."""
+    a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+    first = a_high * b_low + (a_low * b_low >> 16)
+    second = a_low * b_high + (first & 0xFFFF)
+    return a_high * b_high + (first >> 16) + (second >> 16)

@@ -1,0 +1,1 @@
+"""Memory layout: rings of pytrees. Nothing here knows about episodes."""

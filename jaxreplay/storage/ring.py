@@ -1,0 +1,76 @@
+"""A fixed number of slots for each env, each holding one pytree."""
+
+import dataclasses
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreplay.pytrees import PyTree, record, static
+from jaxreplay.storage.gather import gather, take
+from jaxreplay.storage.packing import Packing
+
+T = TypeVar("T")
+
+# Reads want an env's steps side by side. From this many envs on, it pays more that one add
+# touches few memory pages.
+_TIME_MAJOR_ENVS = 512
+
+
+@record
+class Ring:
+    columns: tuple[Array, ...]
+    """Each has an env axis and a slot axis, in the order of `_order`, and then its width."""
+    packing: Packing = static()
+    envs: int = static()
+    slots: int = static()
+
+    @classmethod
+    def zeros(cls, item: PyTree, envs: int, slots: int) -> "Ring":
+        packing = Packing.of(item)
+        packed = jax.eval_shape(lambda item: packing.pack(item, 1), item)
+        # With a stride of many factors of two, all envs would write to the same cache sets.
+        padding = 1 < envs < _TIME_MAJOR_ENVS and slots % 256 == 0
+        shape = _order(envs, envs, slots + padding)
+        return cls(
+            tuple(jnp.zeros((*shape, c.size), c.dtype) for c in packed), packing, envs, slots
+        )
+
+    def ahead(self, slot: Array, count: Array) -> Array:
+        """The slot `count >= 0` places after `slot`."""
+        return lax.rem(slot + count, jnp.int32(self.slots))
+
+    def behind(self, slot: Array, count: Array) -> Array:
+        """The slot `0 <= count <= slots` places before `slot`."""
+        return jnp.where(slot < count, slot - count + self.slots, slot - count)
+
+    def read(self, env: Array, slot: Array) -> PyTree:
+        return self.packing.unpack([take(c, *self._at(env, slot)) for c in self.columns])
+
+    def fetch(self, env: Array, slot: Array) -> PyTree:
+        """`read` for the random places of a batch, inside `map_rows`."""
+        return self.packing.unpack([gather(c, *self._at(env, slot)) for c in self.columns])
+
+    def read_first(self, env: Array, slot: Array) -> Array:
+        """Only an item's first leaf, which must be a scalar."""
+        return self.packing.unpack_first(take(self.columns[0], *self._at(env, slot), 0))
+
+    def write(self, slot: Array, items: PyTree, *, where: Array) -> "Ring":
+        """Writes `items[..., env]` to `slot[..., env]`. The slots written must be distinct."""
+        env = lax.broadcasted_iota(jnp.int32, slot.shape, slot.ndim - 1)
+        # Dropping a write, unlike selecting between old and new, stays in place under vmap.
+        slot = jnp.where(where, slot, jnp.iinfo(jnp.int32).max)
+        at = self._at(env.ravel(), slot.ravel())
+        columns = tuple(
+            column.at[at].set(new, mode="drop", wrap_negative_indices=False)
+            for column, new in zip(self.columns, self.packing.pack(items, slot.size), strict=True)
+        )
+        return dataclasses.replace(self, columns=columns)
+
+    def _at(self, env: Array, slot: Array) -> tuple[Array, Array]:
+        return _order(self.envs, *jnp.broadcast_arrays(env, slot))
+
+
+def _order(envs: int, env: T, slot: T) -> tuple[T, T]:
+    return (slot, env) if envs >= _TIME_MAJOR_ENVS else (env, slot)

@@ -1,0 +1,1 @@
+"""What is read around each drawn transition."""

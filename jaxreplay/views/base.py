@@ -1,0 +1,53 @@
+"""What every view and every batch have in common."""
+
+import abc
+import dataclasses
+from typing import Any, Generic, TypeVar
+
+from jax import Array
+
+from jaxreplay.episodes.index import Index
+from jaxreplay.episodes.reader import Reader
+from jaxreplay.pytrees import record
+
+# Views leave these fields out; `sample` and `get` fill them in.
+_LATER: Any = None
+
+
+@record
+class Batch:
+    """Rows read from a buffer. Every leaf leads with the batch axes.
+
+    Attributes:
+        index: The transition that each row was read around.
+        weight: The importance weight: 1, or 0 for an invalid row.
+        probability: The chance that one draw picks this transition.
+        valid: False where the row could not be filled. Such a row holds zeros.
+        relabeled: Whether `relabel` gave the row a new goal.
+        goal_index: The transition that gave that goal; it names nothing in other rows.
+        view: The view that read the row, which `relabel` reads it through again.
+    """
+
+    _: dataclasses.KW_ONLY
+    index: Index = _LATER
+    weight: Array = _LATER
+    probability: Array = _LATER
+    valid: Array = _LATER
+    relabeled: Array = _LATER
+    goal_index: Index = _LATER
+    view: "View[Any]" = _LATER
+
+
+BatchT = TypeVar("BatchT", bound=Batch)
+
+
+class View(abc.ABC, Generic[BatchT]):
+    """Reads one row of a batch. A view is a pytree, whose leaves may be traced."""
+
+    @property
+    def span(self) -> int:
+        """The most steps that a row covers, counting from the drawn one."""
+        return 1
+
+    @abc.abstractmethod
+    def read(self, reader: Reader) -> BatchT: ...

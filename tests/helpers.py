@@ -1,0 +1,106 @@
+import itertools
+import random
+
+import jax
+import numpy as np
+from model import ListBuffer
+
+import jaxreplay as jrp
+
+KEY = jax.random.key(0)
+ONE_STEP = jrp.Transitions(gamma=0.5)
+
+
+def scalar_step(obs=0, next_obs=None, reward=0.0, terminated=False, truncated=False):
+    next_obs = obs + 1 if next_obs is None else next_obs
+    return jrp.Step(obs, 0, reward, next_obs, terminated, truncated)
+
+
+def stack(trees):
+    return jax.tree.map(lambda *leaves: np.array(leaves), *trees)
+
+
+def filled(steps, capacity, **options):
+    return jrp.extend(jrp.init(steps[0], capacity, **options), stack(steps))
+
+
+def read_all(state, view=ONE_STEP, env=0):
+    """Every transition that `env` holds, oldest first."""
+    batch = jrp.get(state, jrp.locate(state, np.arange(state.capacity), env), view)
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[np.asarray(batch.valid)], batch)
+
+
+def rows(batch):
+    """The rows of a batch with one axis, as batches of Python values."""
+    leaves, treedef = jax.tree.flatten(batch)
+    return [treedef.unflatten(row) for row in zip(*(x.tolist() for x in leaves), strict=True)]
+
+
+def name_of(index):
+    """The (env, t) of the list model."""
+    return index.env, index.serial - 1
+
+
+def assert_row(row, expected):
+    assert {field: getattr(row, field) for field in expected} == expected
+
+
+def assert_uniform(counts):
+    """Chi-square, within five standard deviations."""
+    counts = np.asarray(list(counts))
+    statistic = ((counts - counts.mean()) ** 2 / counts.mean()).sum()
+    assert statistic < len(counts) + 5 * np.sqrt(2 * len(counts)), counts
+
+
+def random_steps(seed, end_rate):
+    """One env's steps: a walk over four goals, with every kind of ending."""
+    rng, ids = random.Random(seed), itertools.count(1 + 10_000 * (seed % 1000))
+
+    def observe(goal):
+        return {"id": next(ids), "achieved_goal": rng.randrange(4), "desired_goal": goal}
+
+    obs = observe(0)
+    while True:
+        ending = rng.choice(["T", "t", "Tt", "unflagged"]) if rng.random() < end_rate else ""
+        next_obs = observe(obs["desired_goal"])
+        yield {
+            "obs": obs,
+            "action": rng.randrange(1, 4),
+            "reward": float(rng.randrange(-8, 8)),
+            "next_obs": next_obs,
+            "terminated": ending in ("T", "Tt"),
+            "truncated": ending in ("t", "Tt"),
+            "extras": {"coin": rng.random() < 0.5},
+        }
+        obs = observe(rng.randrange(4)) if ending else dict(next_obs)
+
+
+def random_history(seed, capacity, envs, mean_episode_length=None, writes=25, lengths=(1, 1, 3)):
+    """Applies the same random writes to a state and a list model, and yields both after each."""
+    rng = random.Random(seed)
+    sources = [random_steps(seed * 10 + env, rng.choice([0.1, 0.3, 1])) for env in range(envs)]
+    garbage = random_steps(999, 0.5)
+    model = ListBuffer(capacity, envs, mean_episode_length)
+    state = jrp.init(
+        jrp.Step(**next(garbage)), capacity, num_envs=envs, mean_episode_length=mean_episode_length
+    )
+    for _ in range(writes):
+        if rng.random() < 0.15:
+            mask = [rng.random() < 0.5 for _ in range(envs)]
+            state = jrp.end_episode(state, mask)
+            for env in np.flatnonzero(mask):
+                model.end_episode(env)
+        else:
+            rate, length = rng.choice([0.4, 0.8, 1]), rng.choice(lengths)
+            mask = np.array([[rng.random() < rate for _ in range(envs)] for _ in range(length)])
+            block = [
+                [next(sources[e] if m else garbage) for e, m in enumerate(row)] for row in mask
+            ]
+            for t, env in zip(*np.nonzero(mask), strict=True):
+                model.add(env, block[t][env])
+            steps = [stack([jrp.Step(**step) for step in row]) for row in block]
+            if length == 1:
+                state = jrp.add(state, steps[0], mask=mask[0])
+            else:
+                state = jrp.extend(state, stack(steps), mask=mask)
+        yield state, model

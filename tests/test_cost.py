@@ -1,0 +1,103 @@
+"""Nothing that runs each step costs in proportion to capacity, judged by the compiled program."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import KEY
+from jax import lax
+
+import jaxreplay as jrp
+
+OBS = {"achieved_goal": jnp.zeros(3), "desired_goal": jnp.zeros(3), "x": jnp.zeros(4, jnp.bfloat16)}
+EXAMPLE = jrp.Step(OBS, jnp.zeros(2), 0.0, OBS, False, False)
+HINDSIGHT = jrp.Hindsight(lambda a, g, _: (a == g).all(), lambda a, g, _: (a == g).all())
+
+
+def abstract_state(envs, **options):
+    return jax.eval_shape(lambda: jrp.init(EXAMPLE, 2**23, num_envs=envs, **options))
+
+
+def with_axes(tree, *axes):
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*axes, *x.shape), x.dtype), tree)
+
+
+def steps_like(state, *axes):
+    return with_axes(state.schema.step, *axes, *state.schema.axes.values())
+
+
+def assert_in_place(function, state, *arguments):
+    memory = (
+        jax.jit(function, donate_argnums=0).lower(state, *arguments).compile().memory_analysis()
+    )
+    assert memory.alias_size_in_bytes >= state.nbytes
+    assert memory.temp_size_in_bytes < state.nbytes / 100
+
+
+def read(state, key):
+    batch = jrp.sample(state, key, 32, jrp.Transitions(3, 0.5))
+    return jrp.relabel(state, key, batch, HINDSIGHT)
+
+
+def add_then_sample(state, step):
+    state = jrp.add(state, step, mask=step.reward > 0)
+    return state, read(state, KEY)
+
+
+def sample_then_add(state, step):
+    return jrp.end_episode(jrp.add(state, step), step.reward > 0), read(state, KEY)
+
+
+def add_inside_cond(state, step):
+    state = lax.cond(step.reward.sum() > 0, jrp.add, lambda state, _: state, state, step)
+    return state, read(state, KEY)
+
+
+def sample_inside_cond(state, step):
+    state = jrp.add(state, step)
+    skipped = jax.tree.map(jnp.zeros_like, jax.eval_shape(read, state, KEY))
+    return state, lax.cond(jrp.can_sample(state, 99), lambda: read(state, KEY), lambda: skipped)
+
+
+@pytest.mark.parametrize("envs", [None, 8])
+@pytest.mark.parametrize(
+    "body", [add_then_sample, sample_then_add, add_inside_cond, sample_inside_cond]
+)
+def test_a_scan_copies_no_storage(body, envs):
+    state = abstract_state(envs)
+    assert_in_place(functools.partial(lax.scan, body), state, steps_like(state, 5))
+
+
+@pytest.mark.parametrize("envs", [None, 8])
+@pytest.mark.parametrize("body", [add_then_sample, sample_then_add, sample_inside_cond])
+def test_a_vmapped_scan_copies_no_storage(body, envs):
+    state = abstract_state(envs, mean_episode_length=50)
+    scan = jax.vmap(functools.partial(lax.scan, body))
+    assert_in_place(scan, with_axes(state, 2), steps_like(state, 2, 5))
+
+
+@pytest.mark.parametrize("envs", [None, 8])
+@pytest.mark.parametrize("time", [1, 2, 100])
+def test_extend_copies_no_storage(time, envs):
+    state = abstract_state(envs, mean_episode_length=50)
+    assert_in_place(jrp.extend, state, steps_like(state, time))
+
+
+def test_a_donated_add_keeps_its_addresses():
+    def addresses(state):
+        return [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(state) if leaf.size > 99]
+
+    state = jrp.add(jrp.init(EXAMPLE, 1000), EXAMPLE)
+    jrp.sample(state, KEY, 4)
+    repr(state)
+    before = addresses(state)
+    assert addresses(jrp.add(state, EXAMPLE, donate=True)) == before
+
+
+def test_the_gpu_program_has_no_callback_or_prefetch():
+    state = abstract_state(8)
+    traced = jax.jit(add_then_sample).trace(state, steps_like(state))
+    cpu, gpu = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda"))
+    assert "custom_call" not in gpu
+    assert gpu.count("stablehlo.gather") < cpu.count("stablehlo.gather")
