@@ -1,6 +1,5 @@
 """Checks on settings. Traced values can only be checked for their shape and type."""
 
-import numbers
 import operator
 from typing import Any
 
@@ -23,7 +22,7 @@ def positive_int(name: str, value: Any) -> int:
 
 def fraction(name: str, value: Any) -> Any:
     """A number in [0, 1]: a float if its value is known, so that equal settings compile once."""
-    if not isinstance(value, numbers.Real | np.ndarray | jax.Array):
+    if not isinstance(value, int | float | np.generic | np.ndarray | jax.Array):
         raise TypeError(f"{name} must be a number between 0 and 1, got {value!r}.")
     if np.ndim(value):
         raise ValueError(

@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from jaxreplay import randomness
 from jaxreplay.episodes.index import Place
-from jaxreplay.storage.gather import take
+from jaxreplay.storage.gather import computed_once, take
 
 
 def uniform(keys: Array, counts: Array) -> Place:
@@ -24,5 +24,5 @@ def uniform(keys: Array, counts: Array) -> Place:
 
     # Both give the same answer, and envs usually advance together.
     evenly_filled = (counts == counts[0]).all() & (total > 0)
-    env, ago = lax.cond(evenly_filled, by_division, by_search)
+    env, ago = computed_once(lax.cond(evenly_filled, by_division, by_search))
     return Place(env, ago, jnp.broadcast_to(total > 0, env.shape))

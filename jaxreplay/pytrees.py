@@ -1,7 +1,8 @@
 """Frozen dataclasses that are pytrees, and the few tree operations that every layer needs."""
 
 import dataclasses
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -68,3 +69,9 @@ def zero_unless(condition: Array, tree: T) -> T:
 
 def is_concrete(tree: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def map_rows(function: Callable[..., T], shape: tuple[int, ...], *arguments: PyTree) -> T:
+    """`vmap` over all the leading axes `shape` at once."""
+    flat = jax.tree.map(lambda x: x.reshape(math.prod(shape), *x.shape[len(shape) :]), arguments)
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), jax.vmap(function)(*flat))

@@ -15,8 +15,7 @@ from jaxreplay.arguments import check_key, check_type, integers, positive_int
 from jaxreplay.episodes.index import Index, Place
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
-from jaxreplay.pytrees import is_concrete, zero_unless
-from jaxreplay.storage.gather import map_rows
+from jaxreplay.pytrees import is_concrete, map_rows, zero_unless
 from jaxreplay.views.base import BatchT, View
 from jaxreplay.views.transitions import TransitionBatch, Transitions
 
@@ -46,9 +45,11 @@ def sample(state: State, key: Array, batch_size: BatchSize, view: View[Any] = Tr
     check_key(key)
     sizes = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
     shape = tuple(positive_int("batch_size", size) for size in sizes)
+    batch = _sample(state, key, shape, view)
+    # Checked after dispatch, so that the device does not idle while the host waits.
     if is_concrete((state.cursor.size, key)) and not np.asarray(state.cursor.size).any():
         raise ValueError("The buffer is empty. Add steps first; can_sample says when to start.")
-    return _sample(state, key, shape, view)
+    return batch
 
 
 @overload

@@ -27,10 +27,9 @@ def steps_like(state, *axes):
     return with_axes(state.schema.step, *axes, *state.schema.axes.values())
 
 
-def assert_in_place(function, state, *arguments):
-    memory = (
-        jax.jit(function, donate_argnums=0).lower(state, *arguments).compile().memory_analysis()
-    )
+def assert_in_place(function, state, *arguments, options=None):
+    compiled = jax.jit(function, donate_argnums=0, compiler_options=options)
+    memory = compiled.lower(state, *arguments).compile().memory_analysis()
     assert memory.alias_size_in_bytes >= state.nbytes
     assert memory.temp_size_in_bytes < state.nbytes / 100
 
@@ -43,6 +42,11 @@ def read(state, key):
 def add_then_sample(state, step):
     state = jrp.add(state, step, mask=step.reward > 0)
     return state, read(state, KEY)
+
+
+def sample_act_add(state, step):
+    learned = sum(leaf.astype(float).sum() for leaf in jax.tree.leaves(read(state, KEY)))
+    return jrp.add(state, step, mask=step.reward < learned), None
 
 
 def sample_then_add(state, step):
@@ -62,7 +66,7 @@ def sample_inside_cond(state, step):
 
 @pytest.mark.parametrize("envs", [None, 8])
 @pytest.mark.parametrize(
-    "body", [add_then_sample, sample_then_add, add_inside_cond, sample_inside_cond]
+    "body", [add_then_sample, sample_act_add, add_inside_cond, sample_inside_cond]
 )
 def test_a_scan_copies_no_storage(body, envs):
     state = abstract_state(envs)
@@ -70,11 +74,24 @@ def test_a_scan_copies_no_storage(body, envs):
 
 
 @pytest.mark.parametrize("envs", [None, 8])
-@pytest.mark.parametrize("body", [add_then_sample, sample_then_add, sample_inside_cond])
+@pytest.mark.parametrize("body", [add_then_sample, sample_act_add, sample_inside_cond])
 def test_a_vmapped_scan_copies_no_storage(body, envs):
     state = abstract_state(envs, mean_episode_length=50)
     scan = jax.vmap(functools.partial(lax.scan, body))
     assert_in_place(scan, with_axes(state, 2), steps_like(state, 2, 5))
+
+
+@pytest.mark.parametrize("envs", [None, 8])
+def test_sampling_before_an_unrelated_add_copies_no_storage(envs):
+    # By default, older XLA copies any array that is read and then written independently.
+    options = {"xla_cpu_copy_insertion_use_region_analysis": True}
+    state = abstract_state(envs)
+    assert_in_place(
+        functools.partial(lax.scan, sample_then_add),
+        state,
+        steps_like(state, 5),
+        options=options if jax.__version_info__ < (0, 12) else None,
+    )
 
 
 @pytest.mark.parametrize("envs", [None, 8])

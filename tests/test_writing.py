@@ -102,7 +102,7 @@ def test_only_a_real_jump_cuts_an_episode(next_obs, obs, same):
     state = filled([scalar_step(obs, next_obs), scalar_step(obs, obs)], 4)
     batch = read_all(state)
     assert batch.truncated.tolist() == [not same, False]
-    assert state.unflagged_resets == (not same)
+    assert state.unflagged_resets == int(not same)
     if not same:
         np.testing.assert_array_equal((batch.next_obs[0], batch.obs[1]), (next_obs, obs))
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxreplay.pytrees import is_concrete
 
 # Each kind can express the ones before it.
-_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(len(_KINDS))
 
 

@@ -8,6 +8,7 @@ from jaxreplay.episodes.index import Index, Place, cursor_of
 from jaxreplay.episodes.state import State
 from jaxreplay.pytrees import PyTree
 from jaxreplay.step import Step
+from jaxreplay.storage.gather import computed_once
 
 
 class Reader:
@@ -26,14 +27,17 @@ class Reader:
     def __init__(self, state: State, place: Place) -> None:
         self._state, self._place = state, place
         self._cursor = cursor = cursor_of(state, place.env)
-        self._episodes_ago = state.episodes_ago(place.env, place.ago, cursor)
-        episode_slot = state.episodes.behind(cursor.episode_slot, self._episodes_ago)
+        episodes_ago = state.episodes_ago(place.env, place.ago, cursor)
+        episode_slot = state.episodes.behind(cursor.episode_slot, episodes_ago)
         extent = state.episodes.read(place.env, episode_slot)
+        steps_after = place.ago - (cursor.serial - extent.last_serial).astype(jnp.int32)
+        finished = (episodes_ago > 0) | (cursor.open_length == 0)
 
-        self.steps_after = place.ago - (cursor.serial - extent.last_serial).astype(jnp.int32)
+        self._episodes_ago, self.steps_after, self.finished = computed_once(
+            (episodes_ago, steps_after, finished)
+        )
         self.elapsed = jnp.maximum(extent.length - 1 - self.steps_after, 0)
         self.steps_before = jnp.clip(cursor.size - 1 - place.ago, 0, self.elapsed)
-        self.finished = (self._episodes_ago > 0) | (cursor.open_length == 0)
 
     def obs(self, offset: Any = 0) -> PyTree:
         """s_t+offset, for offsets from `-steps_before` to `steps_after + 1`."""

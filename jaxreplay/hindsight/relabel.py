@@ -15,9 +15,8 @@ from jaxreplay.episodes.index import Place
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
 from jaxreplay.hindsight.task import Hindsight, goal_reached_at, obs_under, step_under
-from jaxreplay.pytrees import PyTree, select
+from jaxreplay.pytrees import PyTree, map_rows, select
 from jaxreplay.step import Step
-from jaxreplay.storage.gather import map_rows
 from jaxreplay.views.base import Batch, BatchT
 
 

@@ -1,8 +1,6 @@
 """Random reads from a column. This is where sampling spends its time."""
 
-import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +10,12 @@ from jaxreplay.storage.packing import as_bits
 
 T = TypeVar("T")
 
-_ROWS = "jaxreplay_rows"
 _CACHE_BYTES = 2**19
 _CACHE_LINE_BYTES = 64
 # Past this many lines of one item, the processor's own prefetcher has taken over.
-_MAX_PREFETCHED_LINES = 8
-
-
-def map_rows(read_row: Callable[..., T], shape: tuple[int, ...], *arguments: Any) -> T:
-    """`vmap` over the leading `shape` of the arguments. `gather` runs inside this."""
-    flat = jax.tree.map(lambda x: x.reshape(math.prod(shape), *x.shape[len(shape) :]), arguments)
-    rows = jax.vmap(read_row, axis_name=_ROWS)(*flat)
-    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), rows)
+_MAX_PREFETCHED_LINES = 4
+# Beside copying an item this large, the wait for it is nothing.
+_MAX_PREFETCHED_ITEM_BYTES = 4096
 
 
 def take(array: Array, *index: Array | int) -> Array:
@@ -32,27 +24,43 @@ def take(array: Array, *index: Array | int) -> Array:
 
 
 def gather(column: Array, outer: Array, inner: Array) -> Array:
-    """`take` for one row of `map_rows`, at places that are unlikely to be in cache."""
-    if column.size * column.dtype.itemsize > _CACHE_BYTES:
+    """`take` for a batch of places that are unlikely to be in cache."""
+    word_bytes = column.dtype.itemsize
+    if (
+        column.size * word_bytes > _CACHE_BYTES
+        and column.shape[-1] * word_bytes <= _MAX_PREFETCHED_ITEM_BYTES
+    ):
         inner = lax.platform_dependent(
-            cpu=lambda: inner + _zero_after_prefetch(column, outer, inner), default=lambda: inner
+            cpu=lambda: _after_prefetch(column, outer, inner), default=lambda: inner
         )
     return take(column, outer, inner)
 
 
-def _zero_after_prefetch(column: Array, outer: Array, inner: Array) -> Array:
-    """Zero, but only once the items of all rows are in cache.
+def computed_once(values: T) -> T:
+    """Stops XLA's CPU backend from recomputing `values` inside every kernel that uses them."""
 
-    A CPU gather waits for memory one row at a time. A tight loop that reads one word of each
+    # JAX 0.10 fuses across a plain barrier, but never across a cond that it cannot resolve.
+    def behind_cond() -> T:
+        zeros = jax.tree.map(jnp.zeros_like, values)
+        return lax.cond(lax.optimization_barrier(True), lambda: values, lambda: zeros)
+
+    return lax.platform_dependent(cpu=behind_cond, default=lambda: values)
+
+
+def _after_prefetch(column: Array, outer: Array, inner: Array) -> Array:
+    """Returns `inner`, but only once all the items are in cache.
+
+    A CPU gather waits for memory one item at a time. A tight loop that reads one word of each
     cache line lets those waits overlap.
     """
-    width = column.shape[-1]
-    line_starts = range(0, width, _CACHE_LINE_BYTES // column.dtype.itemsize)
+    width, per_line = column.shape[-1], _CACHE_LINE_BYTES // column.dtype.itemsize
+    positions = list(range(0, width, per_line))
+    if per_line % width and width % per_line:
+        positions.append(width - 1)  # An unaligned item may end on one more line.
     touched = jnp.zeros(inner.shape, jnp.int32)
-    for position in sorted({*line_starts, width - 1})[:_MAX_PREFETCHED_LINES]:
+    for position in positions[:_MAX_PREFETCHED_LINES]:
         word = as_bits(take(column, outer, inner, position))
         if jnp.issubdtype(word.dtype, jnp.integer):
             touched |= word.astype(jnp.int32)
-    # The reduction keeps that loop apart from the gather. An index's sign bit is zero,
-    # but the compiler cannot know that.
-    return (lax.pmax(touched.min(initial=0), _ROWS) & inner) >> 31
+    # An index's sign bit is zero, but the compiler cannot know that.
+    return computed_once(inner + ((touched & inner) >> 31))

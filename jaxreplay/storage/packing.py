@@ -46,6 +46,13 @@ class Packing:
             columns.append(_Column(jnp.dtype(jnp.float32) if is_float32 else bits, positions))
         return columns
 
+    def zeros(self, shape: tuple[int, ...]) -> tuple[Array, ...]:
+        """Gives columns of shape `[*shape, width]`."""
+        return tuple(
+            jnp.zeros((*shape, sum(self.leaves[i].size for i in leaves)), dtype)
+            for dtype, leaves in self._columns
+        )
+
     def pack(self, items: PyTree, count: int) -> tuple[Array, ...]:
         """Gives columns of shape `[count, width]` for that many items."""
         values = jax.tree.leaves(items)

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -29,13 +28,10 @@ class Ring:
     @classmethod
     def zeros(cls, item: PyTree, envs: int, slots: int) -> "Ring":
         packing = Packing.of(item)
-        packed = jax.eval_shape(lambda item: packing.pack(item, 1), item)
         # With a stride of many factors of two, all envs would write to the same cache sets.
         padding = 1 < envs < _TIME_MAJOR_ENVS and slots % 256 == 0
         shape = _order(envs, envs, slots + padding)
-        return cls(
-            tuple(jnp.zeros((*shape, c.size), c.dtype) for c in packed), packing, envs, slots
-        )
+        return cls(packing.zeros(shape), packing, envs, slots)
 
     def ahead(self, slot: Array, count: Array) -> Array:
         """The slot `count >= 0` places after `slot`."""
@@ -49,7 +45,7 @@ class Ring:
         return self.packing.unpack([take(c, *self._at(env, slot)) for c in self.columns])
 
     def fetch(self, env: Array, slot: Array) -> PyTree:
-        """`read` for the random places of a batch, inside `map_rows`."""
+        """`read` for the random places of a batch."""
         return self.packing.unpack([gather(c, *self._at(env, slot)) for c in self.columns])
 
     def read_first(self, env: Array, slot: Array) -> Array:

@@ -65,23 +65,22 @@ class Transitions(View[TransitionBatch]):
         return self.n_steps
 
     def read(self, reader: Reader) -> TransitionBatch:
-        steps: Any = 1 if self.n_steps == 1 else jnp.minimum(self.n_steps, reader.steps_after + 1)
-        offsets = jnp.arange(self.n_steps + 1, dtype=jnp.int32)
-        window = reader.step(offsets)
-        first, last, following = (
-            jax.tree.map(lambda leaf, at=at: take(leaf, at), window) for at in (0, steps - 1, steps)
-        )
-        reward, discount = first.reward, None
+        first = reader.step(0)
+        steps: Any = 1
+        reward, last = first.reward, first
+        if self.n_steps > 1:
+            steps = jnp.minimum(self.n_steps, reader.steps_after + 1)
+            offsets = jnp.arange(self.n_steps, dtype=jnp.int32)
+            # Reads are clamped to the episode, so the window ends on its last step.
+            window = reader.step(offsets)
+            last = jax.tree.map(lambda leaf: leaf[-1], window)
+            powers = self._powers(reward)[:-1]
+            terms = along_leading_axes(powers, window.reward) * window.reward.astype(powers.dtype)
+            reward = zero_unless(offsets < steps, terms).sum(0).astype(reward.dtype)
+        discount = None
         if self.gamma is not None:
-            # A 16-bit float cannot even hold 0.99.
-            wide = reward.dtype if reward.dtype.itemsize >= 4 else jnp.float32
-            factors = jnp.where(offsets == 0, 1, jnp.asarray(self.gamma, wide))
-            powers = lax.associative_scan(jnp.multiply, factors)
-            discount = jnp.where(last.terminated, 0, take(powers, steps))
+            discount = jnp.where(last.terminated, 0, take(self._powers(reward), steps))
             discount = jnp.broadcast_to(discount, reward.shape)
-            if self.n_steps > 1:
-                terms = along_leading_axes(powers, window.reward) * window.reward.astype(wide)
-                reward = zero_unless(offsets < steps, terms).sum(0).astype(reward.dtype)
         has_next_action = steps <= reader.steps_after
         return TransitionBatch(
             obs=reader.obs(0),
@@ -93,6 +92,12 @@ class Transitions(View[TransitionBatch]):
             extras=first.extras,
             discount=discount,
             steps=jnp.asarray(steps, jnp.int32),
-            next_action=zero_unless(has_next_action, following.action),
+            next_action=zero_unless(has_next_action, reader.step(steps).action),
             has_next_action=has_next_action,
         )
+
+    def _powers(self, reward: Array) -> Array:
+        """`gamma**0..gamma**n_steps`, in at least float32: a 16-bit float cannot hold 0.99."""
+        gamma = jnp.asarray(self.gamma, reward.dtype if reward.dtype.itemsize >= 4 else jnp.float32)
+        factors = jnp.where(jnp.arange(self.n_steps + 1) == 0, 1, gamma)
+        return lax.associative_scan(jnp.multiply, factors)
