@@ -1,7 +1,7 @@
 """Checks on settings. Traced values can only be checked for their shape and type."""
 
 import operator
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +20,34 @@ def positive_int(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def fraction(name: str, value: Any) -> Any:
-    """A number in [0, 1]: a float if its value is known, so that equal settings compile once."""
+def scalar(name: str, value: Any) -> Any:
+    """A number: a float if its value is known, so that equal settings compile once."""
     if not isinstance(value, int | float | np.generic | np.ndarray | jax.Array):
-        raise TypeError(f"{name} must be a number between 0 and 1, got {value!r}.")
+        raise TypeError(f"{name} must be a number, got {value!r}.")
     if np.ndim(value):
         raise ValueError(
             f"{name} must be a scalar, got shape {np.shape(value)}. Use jax.vmap to sweep it."
         )
-    if not is_concrete(value):
-        return value
-    number = float(np.asarray(value))
-    if not 0 <= number <= 1:
+    return float(np.asarray(value)) if is_concrete(value) else value
+
+
+def fraction(name: str, value: Any) -> Any:
+    number = scalar(name, value)
+    if is_concrete(number) and not 0 <= number <= 1:
         raise ValueError(f"{name} must be between 0 and 1, got {number}.")
     return number
+
+
+def one_of(name: str, value: Any, literal: Any) -> None:
+    if value not in get_args(literal):
+        raise ValueError(f"{name} must be one of {get_args(literal)}, got {value!r}.")
+
+
+def check_pytree(name: str, value: Any) -> None:
+    if not jax.tree_util.is_tree_node(type(value)):
+        raise TypeError(
+            f"{name} must be a pytree. Decorate {type(value).__name__} with @jaxreplay.settings."
+        )
 
 
 def check_type(name: str, value: Any, expected: type, remedy: str) -> None:

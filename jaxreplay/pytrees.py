@@ -26,9 +26,10 @@ def record(cls: type[T]) -> type[T]:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 def settings(cls: type[T]) -> type[T]:
-    """A `record` whose `__post_init__` checks run only when a user constructs it.
+    """Makes a view or goal strategy a frozen dataclass and a pytree.
 
-    `jax.tree.map` and `vmap` rebuild trees around arbitrary leaves, which must not be checked.
+    Its `__post_init__` runs only when a user constructs it, and not when `jax.tree.map` or `vmap`
+    rebuilds it around arbitrary leaves.
     """
     frozen: Any = dataclasses.dataclass(frozen=True)(cls)
     fixed = [field.name for field in dataclasses.fields(frozen) if field.metadata.get("static")]
@@ -51,6 +52,11 @@ def settings(cls: type[T]) -> type[T]:
     return cls
 
 
+def store(self: Any, **fields: Any) -> None:
+    """Sets fields of a frozen dataclass, from its `__post_init__`."""
+    vars(self).update(fields)
+
+
 def along_leading_axes(values: Array, leaf: Array) -> Array:
     """Appends axes to `values`, so that it broadcasts against the leading axes of `leaf`."""
     return jnp.expand_dims(values, range(values.ndim, leaf.ndim))
@@ -65,6 +71,12 @@ def select(condition: Array, chosen: T, otherwise: T) -> T:
 
 def zero_unless(condition: Array, tree: T) -> T:
     return select(condition, tree, jax.tree.map(jnp.zeros_like, tree))
+
+
+def without_weak_type(leaf: Any) -> Array:
+    """Python scalars are weakly typed, which would make a batch an unstable scan carry."""
+    array = jnp.asarray(leaf)
+    return array.astype(array.dtype) if array.weak_type else array
 
 
 def is_concrete(tree: PyTree) -> bool:

@@ -2,38 +2,50 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxreplay import draws, randomness
-from jaxreplay.arguments import check_key, check_type, integers, positive_int
-from jaxreplay.episodes.index import Index, Place
+from jaxreplay import draws
+from jaxreplay.arguments import check_key, check_pytree, check_type, integers, positive_int
+from jaxreplay.episodes.index import Index, Place, check_index
 from jaxreplay.episodes.reader import Reader
-from jaxreplay.episodes.state import State, check_state
-from jaxreplay.pytrees import is_concrete, map_rows, zero_unless
-from jaxreplay.views.base import BatchT, View
+from jaxreplay.episodes.state import State, check_state, size
+from jaxreplay.pytrees import is_concrete, map_rows, without_weak_type, zero_unless
+from jaxreplay.views.base import BatchT, View, read_row
 from jaxreplay.views.transitions import TransitionBatch, Transitions
 
 BatchSize = int | Sequence[int]
 
 
 @overload
-def sample(state: State, key: Array, batch_size: BatchSize) -> TransitionBatch: ...
+def sample(
+    state: State, key: Array, batch_size: BatchSize, *, replace: bool = True
+) -> TransitionBatch: ...
 @overload
-def sample(state: State, key: Array, batch_size: BatchSize, view: View[BatchT]) -> BatchT: ...
-def sample(state: State, key: Array, batch_size: BatchSize, view: View[Any] = Transitions()) -> Any:
-    """Draws transitions uniformly, with replacement, and reads `view` around each.
+def sample(
+    state: State, key: Array, batch_size: BatchSize, view: View[BatchT], *, replace: bool = True
+) -> BatchT: ...
+def sample(
+    state: State,
+    key: Array,
+    batch_size: BatchSize,
+    view: View[Any] = Transitions(),
+    *,
+    replace: bool = True,
+) -> Any:
+    """Draws uniformly among the transitions eligible for `view`, and reads it around each.
 
-    An empty buffer raises `ValueError`; under `jit`, where that cannot be known, it gives rows
+    Too few of them raise `ValueError`; under `jit`, where that cannot be known, they give rows
     with `valid=False`.
 
     Args:
         batch_size: An int or a shape, such as `(updates, 256)`.
+        replace: If false, no transition appears twice in the whole batch.
 
     >>> import jaxreplay as jrp
     >>> step = jrp.Step(obs=0.0, action=1, reward=1.0, next_obs=0.5, terminated=0, truncated=0)
@@ -44,11 +56,16 @@ def sample(state: State, key: Array, batch_size: BatchSize, view: View[Any] = Tr
     _check(state, view)
     check_key(key)
     sizes = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
-    shape = tuple(positive_int("batch_size", size) for size in sizes)
-    batch = _sample(state, key, shape, view)
-    # Checked after dispatch, so that the device does not idle while the host waits.
-    if is_concrete((state.cursor.size, key)) and not np.asarray(state.cursor.size).any():
-        raise ValueError("The buffer is empty. Add steps first; can_sample says when to start.")
+    shape = tuple(positive_int("batch_size", n) for n in sizes)
+    batch, total = _sample(state, key, shape, view, replace)
+    needed = 1 if replace else math.prod(shape)
+    if is_concrete((total, key)) and int(total) < needed:
+        held = int(size(state))
+        raise ValueError(
+            f"This draw needs {needed} transition(s), but "
+            + (f"{total} of the {held} held are eligible" if held else "the buffer is empty")
+            + ". Add steps first; can_sample says when there are enough."
+        )
     return batch
 
 
@@ -57,54 +74,58 @@ def get(state: State, index: Index) -> TransitionBatch: ...
 @overload
 def get(state: State, index: Index, view: View[BatchT]) -> BatchT: ...
 def get(state: State, index: Index, view: View[Any] = Transitions()) -> Any:
-    """Reads `view` around each transition of `index`. Those no longer held give invalid rows."""
+    """Reads `view` around each transition of `index`. One not eligible gives an invalid row."""
     _check(state, view)
-    check_type("index", index, Index, "Take it from a batch, or from locate(state, position).")
+    check_index(index)
     return _get(state, index, view)
 
 
 def can_sample(state: State, minimum: Any = 1, view: View[Any] = Transitions()) -> Array:
     """Whether at least `minimum` transitions can be drawn for `view`."""
     _check(state, view)
-    return _can_sample(state, integers("minimum", minimum))
+    return _can_sample(state, integers("minimum", minimum), view)
 
 
 def _check(state: State, view: View[Any]) -> None:
     check_state(state)
     check_type("view", view, View, "Pass one such as jaxreplay.Transitions().")
+    check_pytree("view", view)
 
 
-@functools.partial(jax.jit, static_argnames="shape")
-def _sample(state: State, key: Array, shape: tuple[int, ...], view: View[BatchT]) -> BatchT:
-    return _read(state, draws.uniform(randomness.split(key, shape), state.cursor.size), view)
+@functools.partial(jax.jit, static_argnames=("shape", "replace"))
+def _sample(
+    state: State, key: Array, shape: tuple[int, ...], view: View[BatchT], replace: bool
+) -> tuple[BatchT, Array]:
+    eligible = draws.eligible(state, view.history, view.lookahead)
+    draw = draws.with_replacement if replace else draws.without_replacement
+    return _read(state, draw(key, shape, eligible), view, eligible.total), eligible.total
 
 
 @jax.jit
 def _get(state: State, index: Index, view: View[BatchT]) -> BatchT:
-    return _read(state, Place.find(state, index), view)
+    eligible = draws.eligible(state, view.history, view.lookahead)
+    return _read(state, eligible.restrict(Place.find(state, index)), view, eligible.total)
 
 
 @jax.jit
-def _can_sample(state: State, minimum: Array) -> Array:
-    return state.cursor.size.sum(dtype=jnp.int32) >= minimum
+def _can_sample(state: State, minimum: Array, view: View[Any]) -> Array:
+    return draws.eligible(state, view.history, view.lookahead).total >= minimum
 
 
-def _read(state: State, places: Place, view: View[BatchT]) -> BatchT:
-    probability = 1 / jnp.maximum(state.cursor.size.sum(), 1).astype(jnp.float32)
-
-    def read_row(place: Place) -> BatchT:
+def _read(state: State, places: Place, view: View[BatchT], total: Array) -> BatchT:
+    def read(place: Place) -> BatchT:
         index = place.index(state)
         row = dataclasses.replace(
-            view.read(Reader(state, place)),
+            read_row(view, Reader(state, place)),
             index=index,
             weight=jnp.float32(1),
-            probability=probability,
+            probability=1 / jnp.maximum(total, 1).astype(jnp.float32),
             valid=place.valid,
             relabeled=jnp.bool_(False),
             goal_index=jax.tree.map(jnp.zeros_like, index),
         )
-        # Python scalars arrive weakly typed, which would make the batch an unstable scan carry.
-        settings = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), view)
-        return dataclasses.replace(zero_unless(place.valid, row), view=settings)
+        return dataclasses.replace(
+            zero_unless(place.valid, row), view=jax.tree.map(without_weak_type, view)
+        )
 
-    return map_rows(read_row, places.env.shape, places)
+    return map_rows(read, places.env.shape, places)

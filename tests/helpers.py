@@ -1,3 +1,4 @@
+import collections
 import itertools
 import random
 
@@ -45,11 +46,20 @@ def assert_row(row, expected):
     assert {field: getattr(row, field) for field in expected} == expected
 
 
-def assert_uniform(counts):
-    """Chi-square, within five standard deviations."""
-    counts = np.asarray(list(counts))
-    statistic = ((counts - counts.mean()) ** 2 / counts.mean()).sum()
-    assert statistic < len(counts) + 5 * np.sqrt(2 * len(counts)), counts
+def assert_drawn_with(chances, drawn):
+    """Only possible outcomes, each within five standard deviations of its expected count."""
+    counts = collections.Counter(drawn)
+    assert set(counts) <= set(chances)
+    for outcome, chance in chances.items():
+        expected = chance * counts.total()
+        slack = 5 * np.sqrt(expected * (1 - chance)) + 3 * (chance < 1)
+        assert abs(counts[outcome] - expected) <= slack, (outcome, counts)
+
+
+def assert_uniform(outcomes, drawn):
+    outcomes, drawn = list(outcomes), list(drawn)
+    assert set(drawn) == set(outcomes)
+    assert_drawn_with(dict.fromkeys(outcomes, 1 / len(outcomes)), drawn)
 
 
 def random_steps(seed, end_rate):
@@ -76,7 +86,10 @@ def random_steps(seed, end_rate):
 
 
 def random_history(seed, capacity, envs, mean_episode_length=None, writes=25, lengths=(1, 1, 3)):
-    """Applies the same random writes to a state and a list model, and yields both after each."""
+    """Applies the same random writes to a state and a list model, and yields both after each.
+
+    A state sent in replaces the current one.
+    """
     rng = random.Random(seed)
     sources = [random_steps(seed * 10 + env, rng.choice([0.1, 0.3, 1])) for env in range(envs)]
     garbage = random_steps(999, 0.5)
@@ -103,4 +116,4 @@ def random_history(seed, capacity, envs, mean_episode_length=None, writes=25, le
                 state = jrp.add(state, steps[0], mask=mask[0])
             else:
                 state = jrp.extend(state, stack(steps), mask=mask)
-        yield state, model
+        state = (yield state, model) or state

@@ -1,5 +1,6 @@
 """A replay buffer made of Python lists, which shares no code or layout with jaxreplay."""
 
+import collections
 import copy
 import math
 
@@ -20,8 +21,11 @@ class ListBuffer:
             stream[-1]["truncated"] = True
             self.unflagged_resets += 1
         stream.append(copy.deepcopy(step))
+        self.evict(env)
+
+    def evict(self, env):
         while True:
-            held = stream[self.oldest[env] :]
+            held = self.streams[env][self.oldest[env] :]
             observations = len(held) + 1 + sum(ends(step) for step in held[:-1])
             if len(held) <= self.slots and observations <= self.room:
                 break
@@ -45,6 +49,34 @@ class ListBuffer:
     def rest_of_episode(self, env, t):
         return until_end(self.streams[env][t:])
 
+    def start(self, env, t):
+        """The first step of t's episode, evicted or not."""
+        while t and not ends(self.streams[env][t - 1]):
+            t -= 1
+        return t
+
+    def earlier(self, env, t):
+        return self.streams[env][self.start(env, t) : t]
+
+    def eligible(self, frame_stack=None, complete_length=1):
+        def has_frames(env, t):
+            return max(t - (frame_stack or 1) + 1, self.start(env, t)) >= self.oldest[env]
+
+        def is_complete(steps):
+            return len(steps) >= complete_length or ends(steps[-1])
+
+        return [
+            name
+            for name in self.held()
+            if has_frames(*name) and is_complete(self.rest_of_episode(*name))
+        ]
+
+    def resize(self, capacity, mean_episode_length):
+        other = ListBuffer(capacity, len(self.streams), mean_episode_length)
+        self.slots, self.room = other.slots, other.room
+        for env in range(len(self.streams)):
+            self.evict(env)
+
 
 def ends(step):
     return step["terminated"] or step["truncated"]
@@ -55,17 +87,28 @@ def until_end(steps):
     return steps[: last + 1]
 
 
-def transition(steps, n_steps, gamma):
-    """The row for the first of `steps`, which are the rest of its episode."""
+def frames(observations, frame_stack, padding):
+    """The last of an episode's `observations`, stacked."""
+    if frame_stack is None:
+        return observations[-1]
+    filler = observations[0] if padding == "edge" else dict.fromkeys(observations[0], 0)
+    stack = ([filler] * frame_stack + observations)[-frame_stack:]
+    return {key: [frame[key] for frame in stack] for key in filler}
+
+
+def transition(earlier, steps, n_steps, gamma, frame_stack=None, padding="zeros"):
+    """The row for the first of `steps`. With `earlier`, they make up its episode."""
     window = steps[:n_steps]
     first, last = window[0], window[-1]
     has_next_action = len(steps) > len(window)
     return {
-        "obs": first["obs"],
+        "obs": frames([step["obs"] for step in [*earlier, first]], frame_stack, padding),
         "action": first["action"],
         "extras": first["extras"],
         "reward": sum(gamma**k * step["reward"] for k, step in enumerate(window)),
-        "next_obs": last["next_obs"],
+        "next_obs": frames(
+            [step["obs"] for step in earlier + window] + [last["next_obs"]], frame_stack, padding
+        ),
         "terminated": last["terminated"],
         "truncated": last["truncated"],
         "discount": 0 if last["terminated"] else gamma ** len(window),
@@ -87,4 +130,35 @@ def recorded_under(goal, steps, ends_on_success):
             step["terminated"] = achieved == goal or crashed
             step["truncated"] |= ended and not step["terminated"]
         step["obs"]["desired_goal"] = step["next_obs"]["desired_goal"] = goal
-    return until_end(result)
+    return result
+
+
+def goal_chances(model, env, t, kind, setting=None):
+    """The chance of each goal (env, step, field) for transition t."""
+    ahead = len(model.rest_of_episode(env, t))
+    first = max(model.start(env, t), model.oldest[env])
+
+    def state(k):
+        return (env, t + k - 1, "next_obs") if t + k > first else (env, first, "obs")
+
+    if kind == "Mix":
+        weights = collections.Counter()
+        for weight, option in setting:
+            for goal, chance in goal_chances(model, env, t, *option).items():
+                weights[goal] += weight * chance
+    elif kind in ("clip", "renormalize"):
+        weights = {state(k): setting ** (k - 1) for k in range(1, ahead + 1)}
+        if kind == "clip":
+            weights[state(ahead)] /= max(1 - setting, 1e-30)
+    else:
+        goals = {
+            "Future": [state(k) for k in range(1, ahead + 1)],
+            "Final": [state(ahead)],
+            "Episode": [state(k) for k in range(first - t + 1, ahead + 1)],
+            "Random": [(*name, "next_obs") for name in model.held()],
+            "Current": [(env, t, "obs")],
+            "Offset": [state(min(setting or 0, ahead))],
+        }
+        weights = dict.fromkeys(goals[kind], 1)
+    total = sum(weights.values())
+    return {goal: weight / total for goal, weight in weights.items() if weight / total > 1e-20}

@@ -135,3 +135,29 @@ def test_an_endless_episode_stays_open():
     )
     assert state.cursor.open_length == 2**30
     assert read_all(state, THREE_STEPS).steps.tolist() == [3, 2, 1]
+
+
+def test_a_stack_never_reaches_across_the_write_head():
+    batch = read_all(filled([scalar_step(t) for t in range(8)], 6), jrp.Transitions(frame_stack=3))
+    assert batch.obs.tolist() == [[t - 2, t - 1, t] for t in range(4, 8)]
+
+
+@pytest.mark.parametrize(("padding", "expected"), [("zeros", [0, 0, 7]), ("edge", [7, 7, 7])])
+def test_a_stack_never_reaches_into_another_episode(padding, expected):
+    steps = [scalar_step(1), scalar_step(2, truncated=True), scalar_step(7), scalar_step(8)]
+    batch = read_all(filled(steps, 8), jrp.Transitions(frame_stack=3, padding=padding))
+    assert batch.obs[2].tolist() == expected
+
+
+@pytest.mark.parametrize("gamma", [0, 0.999, 1])
+def test_returns_of_a_long_episode(gamma):
+    t = np.arange(5000)
+    rewards = np.random.default_rng(0).random((5000, 2))
+    steps = jrp.Step(t, t, rewards, t + 1, t < 0, t == 4095)
+    state = jrp.extend(jrp.init(scalar_step(reward=np.zeros(2)), 5000), steps)
+    starts, stops = [0, 4063, 4064, 4095, 4096], [4096] * 4 + [5000]
+    expected = [
+        gamma ** np.arange(b - a) @ rewards[a:b] for a, b in zip(starts, stops, strict=True)
+    ]
+    returns = jrp.returns_to_go(state, jrp.locate(state, starts), gamma)
+    np.testing.assert_allclose(returns, expected, rtol=5e-5)

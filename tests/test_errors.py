@@ -9,6 +9,7 @@ import pytest
 from helpers import KEY, filled, scalar_step, stack
 
 import jaxreplay as jrp
+from jaxreplay import goals
 
 OBS = {"x": np.zeros(3, np.float32), "half": np.float16(0)}
 EXAMPLE = jrp.Step(OBS, np.int32(0), 0.0, OBS, False, False)
@@ -82,6 +83,24 @@ def relabel(state, batch):
         (lambda _: jax.jit(jrp.Transitions)(1), "n_steps fixes array shapes"),
         (lambda _: jrp.Hindsight(max, probability=-0.1), "probability must be between 0 and 1"),
         (lambda _: jrp.Hindsight(max, probability=np.nan), "probability must be between 0 and 1"),
+        (lambda _: jrp.Transitions(frame_stack=0), "frame_stack must be at least 1"),
+        (lambda _: jrp.Transitions(padding="reflect"), "padding must be one of"),
+        (lambda _: jrp.Transitions(3, 0.5, horizon=4), "horizon must be between 1 and n_steps=3"),
+        (lambda _: jrp.Transitions(3, 0.5, horizon=1.5), "horizon must hold integers"),
+        (lambda _: goals.Offset(-1), "k must be at least 0"),
+        (lambda _: goals.Geometric(0.5, tail="cut"), "tail must be one of"),
+        (lambda _: goals.Mix([]), "one above 0"),
+        (lambda _: goals.Mix([(-1, goals.Final()), (2, goals.Final())]), "weights >= 0"),
+        (lambda _: goals.Mix([goals.Final()]), r"list of \(weight, strategy\)"),
+        (lambda _: goals.DistanceReward(-1), "threshold must be at least 0"),
+        (lambda s: jrp.resize(s, 0), "capacity must be at least 1"),
+        (lambda s: jrp.sample(s, KEY, 2, replace=False), "needs 2.*1 of the 1 held"),
+        (lambda s: jrp.sample(s, KEY, 2, jrp.Transitions(2, 1, complete=True)), "0 of the 1 held"),
+        (lambda s: jrp.returns_to_go(s, jrp.locate(s, 0), 2), "gamma must be between"),
+        (
+            lambda s: jrp.sample_goals(s, KEY, jrp.locate(s, [0]), goals.Offset([1, 2])),
+            r"strategy.k must be a scalar or have the batch's shape \(1,\)",
+        ),
         (lambda _: jrp.Hindsight(None), "reward_fn must be a function"),
         (lambda _: jrp.Hindsight(max, strategy=jrp.goals.Future), "got the class Future"),
         (lambda s: jrp.add(scalar_step(), s), "state must be of type State"),

@@ -1,4 +1,3 @@
-import collections
 
 import chex
 import jax
@@ -35,17 +34,17 @@ def relabeled(state, position, hindsight=ALWAYS):
     return jax.device_get(jrp.relabel(state, KEY, batch, hindsight))
 
 
-def test_future_goals():
+def test_future_and_final_goals():
     state = filled(episode([0, 1, 2, 3], truncated=True), 8)
+    final = jrp.Hindsight(reward, strategy=jrp.goals.Final(), probability=1)
+    assert set(relabeled(state, 0, final).obs["desired_goal"]) == {3}
     assert set(relabeled(state, 0).obs["desired_goal"]) == {1, 2, 3}
     assert set(relabeled(state, 2).obs["desired_goal"]) == {3}
 
 
 def test_future_goals_across_the_write_head():
     state = filled(episode(range(6), truncated=True) + episode(range(105, 112), truncated=True), 8)
-    counts = collections.Counter(relabeled(state, 3).obs["desired_goal"])
-    assert sorted(counts) == [107, 108, 109, 110, 111]
-    assert_uniform(counts.values())
+    assert_uniform(range(107, 112), relabeled(state, 3).obs["desired_goal"])
 
 
 def test_open_episodes_give_goals_from_written_steps():
@@ -66,12 +65,7 @@ def test_termination_follows_the_goal(old_goal, discount):
     assert set(zip(first.obs["desired_goal"], first.discount, strict=True)) == {(1, 0), (2, 0.5)}
     assert set(relabeled(state, 1, hindsight).discount) == {0}
 
-    class Earlier(jrp.goals.Strategy):
-        def choose(self, key, reader):
-            return jnp.int32(0)
-
-    jax.tree_util.register_static(Earlier)
-    last = relabeled(state, 1, jrp.Hindsight(reward, reached, Earlier(), probability=1))
+    last = relabeled(state, 1, jrp.Hindsight(reward, reached, jrp.goals.Current(), probability=1))
     assert set(last.discount) == {discount}
     assert set(last.truncated) == {old_goal == 2}
 
@@ -131,3 +125,41 @@ def test_goals_as_slices_of_a_flat_observation():
 def test_wrong_shapes_raise(options, message):
     with pytest.raises(ValueError, match=message):
         relabeled(filled(episode([0, 1]), 4), 0, jrp.Hindsight(**{"reward_fn": reward, **options}))
+
+
+def test_a_row_whose_frames_were_evicted_since_the_draw_is_unchanged():
+    steps = episode(range(5))
+    state = filled(steps[:3], 3)
+    batch = jrp.get(state, jrp.locate(state, [1, 2]), jrp.Transitions(frame_stack=2))
+    batch = jrp.relabel(jrp.add(state, steps[3]), KEY, batch, ALWAYS)
+    assert batch.relabeled.tolist() == [False, True]
+
+
+def test_offsets_may_differ_by_row():
+    state = filled(episode(range(5)), 8)
+    index = jrp.locate(state, [[0, 0], [1, 1]])
+    drawn = jrp.sample_goals(state, KEY, index, jrp.goals.Offset(np.array([[0, 2], [1, 2**40]])))
+    assert drawn.obs["achieved_goal"].tolist() == [[0, 2], [2, 4]]
+    assert drawn.offset.tolist() == [[0, 2], [1, 3]]
+
+
+def test_mixture_weights_may_be_traced():
+    state = filled(episode(range(5)), 8)
+
+    def offsets(weight):
+        mix = jrp.goals.Mix([(weight, jrp.goals.Current()), (1 - weight, jrp.goals.Final())])
+        return jrp.sample_goals(state, KEY, jrp.locate(state, np.zeros(500, int)), mix).offset
+
+    assert [set(row) for row in jax.vmap(offsets)(jnp.array([0, 0.5, 1])).tolist()] == [
+        {4},
+        {0, 4},
+        {0},
+    ]
+
+
+def test_distance_goals():
+    here, there = np.uint8([0, 4]), np.uint8([3, 0])
+    assert [jrp.goals.WithinDistance(d)(here, there) for d in (4.9, 5)] == [False, True]
+    assert jrp.goals.DistanceReward(5)(here, there) == 0
+    assert jrp.goals.DistanceReward(5, order=1, failure=-2)(here, there) == -2
+    assert jrp.goals.DistanceReward(5) == jrp.goals.DistanceReward(5.0)

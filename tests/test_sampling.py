@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,7 @@ from helpers import KEY, ONE_STEP, assert_uniform, filled, scalar_step
 
 import jaxreplay as jrp
 from jaxreplay import draws, randomness
+from jaxreplay.episodes.stretch import Stretch
 
 
 @pytest.fixture
@@ -86,7 +89,37 @@ def test_below_is_the_exact_quotient(bound):
 
 def test_draws_stay_uniform_in_huge_uneven_buffers():
     counts = jnp.array([0, 2**29, 0, 2**28, 0], jnp.int32)
-    place = jax.device_get(draws.uniform(randomness.split(KEY, (30_000,)), counts))
+    stretch = Stretch(counts, skipped=jnp.zeros_like(counts))
+    place = jax.device_get(draws.with_replacement(KEY, (30_000,), stretch))
     assert set(place.env) == {1, 3}
-    assert_uniform(np.bincount((place.ago >> 26) + 8 * (place.env == 3)))
-    assert_uniform(np.bincount(place.ago % 16))
+    assert_uniform(range(12), (place.ago >> 26) + 8 * (place.env == 3))
+    assert_uniform(range(16), place.ago % 16)
+
+
+@pytest.mark.parametrize("count", [3, 5])
+def test_every_ordered_draw_without_replacement_is_equally_likely(state, count):
+    def draw(key):
+        return jrp.sample(state, key, count, replace=False).obs
+
+    drawn = jax.vmap(draw)(jax.random.split(KEY, 20_000)).tolist()
+    assert_uniform(itertools.permutations(range(3, 8), count), map(tuple, drawn))
+
+
+@pytest.mark.parametrize("total", [4096, 5000, 2**29])
+def test_a_large_draw_without_replacement_repeats_nothing(total):
+    stretch = Stretch(jnp.array([total], jnp.int32), skipped=jnp.zeros(1, jnp.int32))
+    ago = np.unique(draws.without_replacement(KEY, (4, 1024), stretch).ago)
+    assert len(ago) == 4096
+    assert 0 <= ago.min() <= ago.max() < total
+
+
+def test_gamma_and_horizon_anneal_in_one_scan(state):
+    def read(_, settings):
+        view = jrp.Transitions(3, settings[0], complete=True, horizon=settings[1])
+        return None, (jrp.get(state, jrp.locate(state, 0), view), jrp.can_sample(state, 4, view))
+
+    settings = jnp.array([1, 0.5, 0.5, 0.5]), jnp.array([9, 3, 2, 0])
+    _, (batch, enough) = jax.lax.scan(read, None, settings)
+    assert batch.reward.tolist() == [3, 1.75, 1.5, 1]
+    assert batch.discount.tolist() == [1, 0.125, 0.25, 0.5]
+    assert enough.tolist() == [False, False, True, True]

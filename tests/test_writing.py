@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, filled, read_all, scalar_step, stack
+from helpers import KEY, filled, name_of, read_all, scalar_step, stack
 
 import jaxreplay as jrp
 
@@ -172,3 +172,22 @@ def test_repr():
     assert seen[1] == repr(state)
     jrp.end_episode(state, donate=True)
     assert "donated" in repr(state)
+
+
+@pytest.mark.parametrize("envs", [3, 600], ids=["env-major", "time-major"])
+def test_large_rings(envs):
+    """Large rings have their own layout and are read with a prefetch."""
+    slots = 2**16 if envs == 3 else 128
+    example = jrp.Step(np.zeros(20, np.float32), 0, 0.0, np.zeros(20, np.float32), False, False)
+    t, env = np.indices((slots + 30, envs))
+    obs = np.float32(1000 * env + t % 1000)[..., None] + np.arange(20, dtype=np.float32) / 32
+    steps = jrp.Step(obs, t, env, obs + 1, t < 0, t % 1000 == 999)
+    state = jrp.extend(jrp.init(example, slots * envs, num_envs=envs), steps, donate=True)
+    batch = jax.device_get(jrp.sample(state, KEY, 5000, jrp.Transitions(2, gamma=1.0)))
+    env, t = name_of(batch.index)
+    assert t.min() >= 30
+    assert state.unflagged_resets == 0
+    np.testing.assert_array_equal(batch.obs, obs[t, env])
+    np.testing.assert_array_equal(batch.next_obs, batch.obs + batch.steps[:, None])
+    np.testing.assert_array_equal(batch.action, t)
+    np.testing.assert_array_equal(batch.reward, env * batch.steps)

@@ -54,7 +54,8 @@ def append(state: State, steps: Step, mask: Array) -> State:
     ).write(next_obs_slot, steps.next_obs, where=mask & (later_obs < observations.slots))
 
     ended = (mask & ends & (step_count == step_count[-1:])).any(0)
-    state = State(
+    state = dataclasses.replace(
+        state,
         rows=rows.write(row_slot, Row.of(steps, episode_slot), where=kept),
         observations=observations,
         episodes=state.episodes.write(
@@ -71,11 +72,8 @@ def append(state: State, steps: Step, mask: Array) -> State:
             unflagged_resets=cursor.unflagged_resets[0]
             + (starts & ~after_end).sum(0, dtype=jnp.int32),
         ),
-        schema=state.schema,
     )
-    if observations.slots < 2 * rows.slots:
-        state = _evict_overwritten(state, at_most=min(2 * time, rows.slots))
-    return state
+    return evict_overwritten(state, at_most=min(2 * time, rows.slots))
 
 
 def _with_time_axis(cursor: Cursor) -> Cursor:
@@ -107,8 +105,10 @@ def _is_latest(starts: Array, step_count: Array) -> Array:
     return step_count == _running(jnp.minimum, following, reverse=True)
 
 
-def _evict_overwritten(state: State, at_most: int) -> State:
+def evict_overwritten(state: State, at_most: int) -> State:
     """Lets go of the oldest steps whose observations have been overwritten."""
+    if state.observations.slots == 2 * state.rows.slots:
+        return state
     cursor = _with_time_axis(state.cursor)
     rank, env = jnp.indices((at_most, cursor.size.size), dtype=jnp.int32)
     ago = jnp.maximum(cursor.size - 1 - rank, 0)

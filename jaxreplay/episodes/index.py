@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay.arguments import integers
+from jaxreplay.arguments import check_type, integers
 from jaxreplay.episodes.state import Cursor, State, check_state
 from jaxreplay.pytrees import record, zero_unless
 from jaxreplay.storage.gather import take
@@ -57,6 +57,10 @@ class Place:
         cursor = cursor_of(state, self.env)
         serial = cursor.serial - self.ago.astype(jnp.uint32)
         return zero_unless(self.valid, Index(self.env, serial, _era(cursor, serial)))
+
+
+def check_index(index: Index) -> None:
+    check_type("index", index, Index, "Take it from a batch, or from locate(state, position).")
 
 
 def cursor_of(state: State, env: Array) -> Cursor:

@@ -3,9 +3,12 @@
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
+from jaxreplay import randomness
 from jaxreplay.episodes.index import Index, Place, cursor_of
 from jaxreplay.episodes.state import State
+from jaxreplay.episodes.stretch import Stretch
 from jaxreplay.pytrees import PyTree
 from jaxreplay.step import Step
 from jaxreplay.storage.gather import computed_once
@@ -22,10 +25,11 @@ class Reader:
         steps_before: How many of those are still held.
         steps_after: The number of steps after t in its episode, so far.
         finished: Whether the episode has ended.
+        valid: Whether t is held. If not, reads give arbitrary values, and the row is discarded.
     """
 
     def __init__(self, state: State, place: Place) -> None:
-        self._state, self._place = state, place
+        self._state, self._place, self.valid = state, place, place.valid
         self._cursor = cursor = cursor_of(state, place.env)
         episodes_ago = state.episodes_ago(place.env, place.ago, cursor)
         episode_slot = state.episodes.behind(cursor.episode_slot, episodes_ago)
@@ -69,6 +73,15 @@ class Reader:
             place.env, place.ago - self._clamp(offset), place.valid
         )
         return Place(env, ago, valid).index(self._state)
+
+    def at(self, index: Index) -> "Reader":
+        """A reader around another transition, as it is stored."""
+        return Reader(self._state, Place.find(self._state, index))
+
+    def random_index(self, key: Array) -> Index:
+        """A uniform transition of the whole buffer, drawn with the key that a strategy is given."""
+        held = Stretch.held(self._state)
+        return held.at(randomness.below(key, held.total)).index(self._state)
 
     def _clamp(self, offset: Any, beyond: int = 0) -> Any:
         if isinstance(offset, int) and 0 <= offset <= beyond:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay.arguments import check_type, positive_int
+from jaxreplay.arguments import check_type, positive_int, scalar
 from jaxreplay.episodes.describe import describe
 from jaxreplay.episodes.schema import Schema
 from jaxreplay.pytrees import PyTree, is_concrete, record, static
@@ -39,6 +39,13 @@ class Row(NamedTuple):
         flags = step.terminated.astype(jnp.int32) << 1 | step.truncated.astype(jnp.int32)
         return cls(episode_slot << 2 | flags, step.reward, step.action, step.extras)
 
+    def in_episode(self, episode_slot: Array) -> "Row":
+        return self._replace(tag=episode_slot << 2 | self.tag & 3)
+
+    @property
+    def episode_slot(self) -> Array:
+        return _episode_slot(self.tag)
+
     @property
     def terminated(self) -> Array:
         return (self.tag & 2) != 0
@@ -46,6 +53,10 @@ class Row(NamedTuple):
     @property
     def truncated(self) -> Array:
         return (self.tag & 1) != 0
+
+
+def _episode_slot(tag: Array) -> Array:
+    return tag >> 2
 
 
 class Extent(NamedTuple):
@@ -81,6 +92,7 @@ class State:
     episodes: Ring
     cursor: Cursor
     schema: Schema = static()
+    mean_episode_length: float | None = static()
 
     @property
     def num_envs(self) -> int | None:
@@ -103,7 +115,7 @@ class State:
     def episodes_ago(self, env: Array, ago: Array, cursor: Cursor) -> Array:
         """How many episodes `env` has started since the step written `ago` steps back."""
         tag = self.rows.read_first(env, self.rows.behind(cursor.row_slot, ago))
-        return self.episodes.behind(cursor.episode_slot, tag >> 2)
+        return self.episodes.behind(cursor.episode_slot, _episode_slot(tag))
 
     @property
     def is_donated(self) -> bool:
@@ -136,35 +148,39 @@ def init(
     >>> jrp.init(example, capacity=1000, num_envs=8).capacity
     1000
     """
-    capacity = positive_int("capacity", capacity)
     num_envs = None if num_envs is None else positive_int("num_envs", num_envs)
     schema = Schema.of(example, num_envs)
     envs = num_envs or 1
-    slots = -(-capacity // envs)
-    if slots > MAX_ENV_CAPACITY or slots * envs > MAX_CAPACITY:
-        raise ValueError(
-            f"capacity must be at most {MAX_ENV_CAPACITY:,} for each env and {MAX_CAPACITY:,} "
-            f"in all, got {capacity:,} for {envs} env(s)."
-        )
-    final_observations = slots
-    if mean_episode_length is not None:
-        if not 1 <= mean_episode_length < math.inf:
-            raise ValueError(f"mean_episode_length must be at least 1, got {mean_episode_length}.")
-        final_observations = min(slots, math.ceil(slots / mean_episode_length) + 1)
-
+    slots, observation_slots = ring_sizes(capacity, envs, mean_episode_length)
     step = schema.step
     signed: Any = jax.ShapeDtypeStruct((), jnp.int32)
     unsigned: Any = jax.ShapeDtypeStruct((), jnp.uint32)
     return State(
         rows=Ring.zeros(Row(signed, step.reward, step.action, step.extras), envs, slots),
-        observations=Ring.zeros(step.obs, envs, slots + final_observations),
+        observations=Ring.zeros(step.obs, envs, observation_slots),
         episodes=Ring.zeros(Extent(unsigned, signed), envs, slots),
         cursor=Cursor._make(
             jnp.zeros(envs, jnp.uint32 if name in ("serial", "era") else jnp.int32)
             for name in Cursor._fields
         ),
         schema=schema,
+        mean_episode_length=mean_episode_length,
     )
+
+
+def ring_sizes(capacity: int, envs: int, mean_episode_length: float | None) -> tuple[int, int]:
+    """Each env's slots for steps and for observations."""
+    slots = -(-positive_int("capacity", capacity) // envs)
+    if slots > MAX_ENV_CAPACITY or slots * envs > MAX_CAPACITY:
+        raise ValueError(
+            f"capacity must be at most {MAX_ENV_CAPACITY:,} for each env and {MAX_CAPACITY:,} "
+            f"in all, got {capacity:,} for {envs} env(s)."
+        )
+    if mean_episode_length is None:
+        return slots, 2 * slots
+    if not 1 <= scalar("mean_episode_length", mean_episode_length) < math.inf:
+        raise ValueError(f"mean_episode_length must be at least 1, got {mean_episode_length}.")
+    return slots, min(2 * slots, slots + math.ceil(slots / mean_episode_length) + 1)
 
 
 def size(state: State) -> Array:

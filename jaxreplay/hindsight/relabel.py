@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay import randomness
+from jaxreplay import draws, randomness
 from jaxreplay.arguments import check_key, check_type
 from jaxreplay.episodes.index import Place
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
+from jaxreplay.goals.base import Strategy, follow, for_each_row
 from jaxreplay.hindsight.task import Hindsight, goal_reached_at, obs_under, step_under
 from jaxreplay.pytrees import PyTree, map_rows, select
 from jaxreplay.step import Step
-from jaxreplay.views.base import Batch, BatchT
+from jaxreplay.views.base import Batch, BatchT, read_row
 
 
 def relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> BatchT:
@@ -38,33 +39,40 @@ def relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> Ba
 
 @jax.jit
 def _relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> BatchT:
-    def relabel_row(row: BatchT, coin_key: Array, goal_key: Array) -> BatchT:
-        place = Place.find(state, row.index)
+    def relabel_row(
+        row: BatchT, place: Place, strategy: Strategy, coin_key: Array, goal_key: Array
+    ) -> BatchT:
         stored = Reader(state, place)
-        offset = hindsight.strategy.choose(goal_key, stored)
-        goal = goal_reached_at(hindsight, stored.obs(offset))
+        there, offset, source = follow(strategy.choose(goal_key, stored), stored)
+        goal = goal_reached_at(hindsight, there.obs(offset))
+        kept = {field.name: getattr(row, field.name) for field in dataclasses.fields(Batch)}
         new = dataclasses.replace(
-            row.view.read(_UnderGoal(stored, hindsight, goal, row.view.span)),
-            **{field.name: getattr(row, field.name) for field in dataclasses.fields(Batch)},
-        )
-        new = dataclasses.replace(
-            new, relabeled=jnp.bool_(True), goal_index=stored.index(offset - 1)
+            read_row(row.view, _UnderGoal(stored, hindsight, goal, row.view.span)),
+            **kept | {"relabeled": jnp.bool_(True), "goal_index": source.index},
         )
         _check_untransformed(row, new)
         chosen = randomness.fraction(coin_key) < jnp.asarray(hindsight.probability, jnp.float32)
-        return select(chosen & place.valid, new, row)
+        return select(chosen & place.valid & there.valid, new, row)
 
-    coin_keys, goal_keys = randomness.split(key, (2, *batch.index.shape))
-    return map_rows(relabel_row, batch.index.shape, batch, coin_keys, goal_keys)
+    shape = batch.index.shape
+    places = draws.eligible(state, batch.view.history).restrict(Place.find(state, batch.index))
+    strategies = for_each_row(hindsight.strategy, shape)
+    coin_keys, goal_keys = randomness.split(key, (2, *shape))
+    return map_rows(relabel_row, shape, batch, places, strategies, coin_keys, goal_keys)
 
 
 class _UnderGoal(Reader):
     """Reads an episode as if it had been recorded under `goal`, up to `span` steps ahead."""
 
-    def __init__(self, stored: Reader, task: Hindsight, goal: PyTree, span: int) -> None:
+    def __init__(self, stored: Reader, task: Hindsight, goal: PyTree, span: int | None) -> None:
         vars(self).update(vars(stored))
         self._stored, self._task, self._goal = stored, task, goal
         if task.terminated_fn is not None:
+            if span is None:
+                raise ValueError(
+                    "With terminated_fn, a row stops where the new goal ends its episode. Give "
+                    "your view a `span`: the most steps that a row covers, from the drawn one on."
+                )
             offsets = jnp.arange(span, dtype=jnp.int32)
             terminated = self.step(offsets).terminated
             self.steps_after = jnp.where(terminated, offsets, self.steps_after).min()

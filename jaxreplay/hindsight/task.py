@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay.arguments import check_type, fraction
+from jaxreplay.arguments import fraction
 from jaxreplay.episodes.casting import cast
 from jaxreplay.episodes.schema import summary
-from jaxreplay.goals import Future, Strategy
-from jaxreplay.pytrees import PyTree, settings, static
+from jaxreplay.goals.base import Strategy, check_strategy
+from jaxreplay.goals.strategies import Future
+from jaxreplay.pytrees import PyTree, settings, static, store
 from jaxreplay.step import Step
 
 StepFunction = Callable[[PyTree, PyTree, Step], Any]
@@ -73,8 +74,8 @@ class Hindsight:
             function = getattr(self, name)
             if not callable(function) and (name, function) != ("terminated_fn", None):
                 raise TypeError(f"{name} must be a function, got {function!r}.")
-        check_type("strategy", self.strategy, Strategy, "Pass one such as goals.Future().")
-        object.__setattr__(self, "probability", fraction("probability", self.probability))
+        check_strategy(self.strategy)
+        store(self, probability=fraction("probability", self.probability))
 
 
 def goal_reached_at(task: Hindsight, obs: PyTree) -> PyTree:

@@ -28,10 +28,15 @@ class Ring:
     @classmethod
     def zeros(cls, item: PyTree, envs: int, slots: int) -> "Ring":
         packing = Packing.of(item)
-        # With a stride of many factors of two, all envs would write to the same cache sets.
-        padding = 1 < envs < _TIME_MAJOR_ENVS and slots % 256 == 0
-        shape = _order(envs, envs, slots + padding)
-        return cls(packing.zeros(shape), packing, envs, slots)
+        return cls(packing.zeros(_order(envs, envs, _padded(envs, slots))), packing, envs, slots)
+
+    def resized(self, slots: int, newest: Array) -> "Ring":
+        """Another size of ring, whose last slots hold the items up to each env's `newest`."""
+        grid = jnp.indices(_order(self.envs, self.envs, _padded(self.envs, slots)), jnp.int32)
+        env, slot = _order(self.envs, grid[0], grid[1])
+        source = self.behind(take(newest, env), jnp.clip(slots - 1 - slot, 0, self.slots - 1))
+        columns = tuple(take(column, *self._at(env, source)) for column in self.columns)
+        return dataclasses.replace(self, columns=columns, slots=slots)
 
     def ahead(self, slot: Array, count: Array) -> Array:
         """The slot `count >= 0` places after `slot`."""
@@ -66,6 +71,11 @@ class Ring:
 
     def _at(self, env: Array, slot: Array) -> tuple[Array, Array]:
         return _order(self.envs, *jnp.broadcast_arrays(env, slot))
+
+
+def _padded(envs: int, slots: int) -> int:
+    # With a stride of many factors of two, all envs would write to the same cache sets.
+    return slots + (1 < envs < _TIME_MAJOR_ENVS and slots % 256 == 0)
 
 
 def _order(envs: int, env: T, slot: T) -> tuple[T, T]:

@@ -4,11 +4,12 @@ import abc
 import dataclasses
 from typing import Any, Generic, TypeVar
 
+import jax
 from jax import Array
 
 from jaxreplay.episodes.index import Index
 from jaxreplay.episodes.reader import Reader
-from jaxreplay.pytrees import record
+from jaxreplay.pytrees import PyTree, record, without_weak_type
 
 # Views leave these fields out; `sample` and `get` fill them in.
 _LATER: Any = None
@@ -38,6 +39,13 @@ class Batch:
     view: "View[Any]" = _LATER
 
 
+@record
+class CustomBatch(Batch):
+    """Rows of a view that returns a plain pytree, which is `data`."""
+
+    data: PyTree
+
+
 BatchT = TypeVar("BatchT", bound=Batch)
 
 
@@ -45,9 +53,29 @@ class View(abc.ABC, Generic[BatchT]):
     """Reads one row of a batch. A view is a pytree, whose leaves may be traced."""
 
     @property
-    def span(self) -> int:
-        """The most steps that a row covers, counting from the drawn one."""
-        return 1
+    def history(self) -> int:
+        """How many earlier steps a row needs. One that has lost any to eviction is not drawn."""
+        return 0
+
+    @property
+    def lookahead(self) -> Any:
+        """How many later steps a row waits for, unless its episode ends sooner."""
+        return None
+
+    @property
+    def span(self) -> int | None:
+        """The most steps that a row covers, from the drawn one on.
+
+        Hindsight looks that far for a step at which the new goal ends the episode.
+        """
+        return None
 
     @abc.abstractmethod
-    def read(self, reader: Reader) -> BatchT: ...
+    def read(self, reader: Reader) -> PyTree:
+        """One row, with no batch axis: any pytree, or a `Batch`."""
+
+
+def read_row(view: View[BatchT], reader: Reader) -> BatchT:
+    row = view.read(reader)
+    batch: Any = row if isinstance(row, Batch) else CustomBatch(row)
+    return jax.tree.map(without_weak_type, batch)

@@ -4,13 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxreplay.arguments import fraction, positive_int
+from jaxreplay.arguments import fraction, integers, positive_int, scalar
 from jaxreplay.episodes.reader import Reader
-from jaxreplay.pytrees import PyTree, along_leading_axes, record, settings, static, zero_unless
-from jaxreplay.storage.gather import take
+from jaxreplay.pytrees import PyTree, is_concrete, record, settings, static, store, zero_unless
 from jaxreplay.views.base import Batch, View
+from jaxreplay.views.discounting import discounted_sum, powers
+from jaxreplay.views.frames import Padding, check_frames, read_frames
 
 
 @record
@@ -48,45 +49,74 @@ class Transitions(View[TransitionBatch]):
         n_steps: The window's greatest length.
         gamma: The discount factor, which may be traced. Without it `discount` is `None`, so that
             nothing trains undiscounted by accident.
+        frame_stack: Gives every leaf of `obs` and `next_obs` an axis of that many frames, oldest
+            first. A transition whose earlier frames were evicted is not drawn.
+        padding: The frames before an episode's start: `"zeros"`, or its first with `"edge"`.
+        complete: Draws only windows that have their full length or reach their episode's end.
+        horizon: Shortens `n_steps`. It may be traced, and is then clipped to `1..n_steps`.
     """
 
     n_steps: int = static(default=1)
     gamma: Any = None
+    frame_stack: int | None = static(default=None)
+    padding: Padding = static(default="zeros")
+    complete: bool = static(default=False)
+    horizon: Any = None
 
     def __post_init__(self) -> None:
-        positive_int("n_steps", self.n_steps)
+        store(self, n_steps=positive_int("n_steps", self.n_steps))
+        check_frames(self.frame_stack, self.padding)
         if self.gamma is not None:
-            object.__setattr__(self, "gamma", fraction("gamma", self.gamma))
+            store(self, gamma=fraction("gamma", self.gamma))
         elif self.n_steps > 1:
             raise ValueError(f"n_steps={self.n_steps} sums rewards, so pass gamma as well.")
+        if self.horizon is not None:
+            horizon = scalar("horizon", integers("horizon", self.horizon))
+            if is_concrete(horizon) and not 1 <= horizon <= self.n_steps:
+                raise ValueError(
+                    f"horizon must be between 1 and n_steps={self.n_steps}, got {self.horizon}."
+                )
+            store(self, horizon=int(horizon) if is_concrete(horizon) else horizon)
+
+    @property
+    def history(self) -> int:
+        return (self.frame_stack or 1) - 1
+
+    @property
+    def lookahead(self) -> Any:
+        return self._length - 1 if self.complete else None
 
     @property
     def span(self) -> int:
         return self.n_steps
 
+    @property
+    def _length(self) -> Any:
+        if self.horizon is None:
+            return self.n_steps
+        return jnp.clip(self.horizon, 1, self.n_steps).astype(jnp.int32)
+
     def read(self, reader: Reader) -> TransitionBatch:
-        first = reader.step(0)
+        first = last = reader.step(0)
         steps: Any = 1
-        reward, last = first.reward, first
-        if self.n_steps > 1:
-            steps = jnp.minimum(self.n_steps, reader.steps_after + 1)
-            offsets = jnp.arange(self.n_steps, dtype=jnp.int32)
-            # Reads are clamped to the episode, so the window ends on its last step.
-            window = reader.step(offsets)
-            last = jax.tree.map(lambda leaf: leaf[-1], window)
-            powers = self._powers(reward)[:-1]
-            terms = along_leading_axes(powers, window.reward) * window.reward.astype(powers.dtype)
-            reward = zero_unless(offsets < steps, terms).sum(0).astype(reward.dtype)
-        discount = None
+        reward, discount = first.reward, None
         if self.gamma is not None:
-            discount = jnp.where(last.terminated, 0, take(self._powers(reward), steps))
+            discounts = powers(self.gamma, self.n_steps, reward.dtype)
+            if self.n_steps > 1:
+                steps = jnp.minimum(self._length, reader.steps_after + 1)
+                window = reader.step(
+                    jnp.minimum(jnp.arange(self.n_steps, dtype=jnp.int32), steps - 1)
+                )
+                last = jax.tree.map(lambda leaf: leaf[-1], window)
+                reward = discounted_sum(window.reward, discounts, steps).astype(reward.dtype)
+            discount = jnp.where(last.terminated, 0, discounts[steps])
             discount = jnp.broadcast_to(discount, reward.shape)
         has_next_action = steps <= reader.steps_after
         return TransitionBatch(
-            obs=reader.obs(0),
+            obs=read_frames(reader, 0, self.frame_stack, self.padding),
             action=first.action,
             reward=reward,
-            next_obs=reader.obs(steps),
+            next_obs=read_frames(reader, steps, self.frame_stack, self.padding),
             terminated=last.terminated,
             truncated=last.truncated,
             extras=first.extras,
@@ -95,9 +125,3 @@ class Transitions(View[TransitionBatch]):
             next_action=zero_unless(has_next_action, reader.step(steps).action),
             has_next_action=has_next_action,
         )
-
-    def _powers(self, reward: Array) -> Array:
-        """`gamma**0..gamma**n_steps`, in at least float32: a 16-bit float cannot hold 0.99."""
-        gamma = jnp.asarray(self.gamma, reward.dtype if reward.dtype.itemsize >= 4 else jnp.float32)
-        factors = jnp.where(jnp.arange(self.n_steps + 1) == 0, 1, gamma)
-        return lax.associative_scan(jnp.multiply, factors)

@@ -1,0 +1,50 @@
+"""A run of consecutive transitions in each env, numbered through from 0."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreplay.episodes.index import Place
+from jaxreplay.episodes.state import State
+from jaxreplay.storage.gather import computed_once, take
+
+
+class Stretch(NamedTuple):
+    counts: Array
+    skipped: Array
+    """How many newer transitions each env has."""
+
+    @classmethod
+    def held(cls, state: State) -> "Stretch":
+        return cls(state.cursor.size, jnp.zeros_like(state.cursor.size))
+
+    @property
+    def total(self) -> Array:
+        return self.counts.sum(dtype=jnp.int32)
+
+    def at(self, rank: Array) -> Place:
+        """The transitions numbered `rank`, which is below `total` unless that is 0."""
+        counts = self.counts
+
+        def by_division() -> tuple[Array, Array]:
+            env = lax.div(rank, counts[0])
+            return env, rank - env * counts[0]
+
+        def by_search() -> tuple[Array, Array]:
+            firsts = jnp.cumsum(counts, dtype=jnp.int32) - counts
+            env = jnp.searchsorted(firsts, rank, side="right").astype(jnp.int32) - 1
+            return env, rank - take(firsts, env)
+
+        # Both give the same answer, and envs usually advance together.
+        evenly_filled = (counts == counts[0]).all() & (counts[0] > 0)
+        env, ago = computed_once(lax.cond(evenly_filled, by_division, by_search))
+        return Place(
+            env, ago + take(self.skipped, env), jnp.broadcast_to(self.total > 0, env.shape)
+        )
+
+    def restrict(self, place: Place) -> Place:
+        """`place`, invalid where it lies outside."""
+        ago = place.ago - take(self.skipped, place.env)
+        inside = (ago >= 0) & (ago < take(self.counts, place.env))
+        return Place(place.env, place.ago, place.valid & inside)

@@ -1,0 +1,67 @@
+"""Discounted sums to the end of an episode."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreplay.arguments import fraction, scalar
+from jaxreplay.episodes.index import Index, Place, check_index
+from jaxreplay.episodes.reader import Reader
+from jaxreplay.episodes.state import State, check_state
+from jaxreplay.pytrees import map_rows, zero_unless
+from jaxreplay.views.discounting import discounted_sum, powers
+
+_STEPS_AT_A_TIME = 32
+
+
+def returns_to_go(
+    state: State, index: Index, gamma: Any, *, failure_return: Any = None, step_reward: Any = 0.0
+) -> Array:
+    """The discounted sum of rewards from each transition to its episode's end, or so far.
+
+    It takes time in proportion to the longest of those sums. An invalid index gives 0.
+
+    Args:
+        failure_return: For sparse rewards: the return of a finished episode whose remaining
+            rewards all equal `step_reward`.
+    """
+    check_state(state)
+    check_index(index)
+    if failure_return is not None:
+        failure_return = scalar("failure_return", failure_return)
+    gamma, step_reward = fraction("gamma", gamma), scalar("step_reward", step_reward)
+    return _returns_to_go(state, index, gamma, failure_return, step_reward)
+
+
+@jax.jit
+def _returns_to_go(
+    state: State, index: Index, gamma: Array, failure_return: Array | None, step_reward: Array
+) -> Array:
+    reward = state.schema.step.reward
+    discounts = powers(gamma, _STEPS_AT_A_TIME, reward.dtype)
+
+    def return_of(place: Place) -> Array:
+        reader = Reader(state, place)
+        steps = jnp.where(place.valid, reader.steps_after + 1, 0)
+
+        # From the end backwards, so that no rounding of a long product of discounts builds up.
+        def prepend(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            stop, total, failed = carry
+            start = stop - _STEPS_AT_A_TIME
+            rewards = reader.step(start + jnp.arange(_STEPS_AT_A_TIME, dtype=jnp.int32)).reward
+            total = discounted_sum(rewards, discounts, steps - start) + discounts[-1] * total
+            return start, total, failed & (rewards == step_reward.astype(reward.dtype)).all()
+
+        stop = steps + -steps % _STEPS_AT_A_TIME
+        _, total, failed = lax.while_loop(
+            lambda carry: carry[0] > 0,
+            prepend,
+            (stop, jnp.zeros(reward.shape, discounts.dtype), reader.finished),
+        )
+        if failure_return is not None:
+            total = jnp.where(failed, failure_return.astype(total.dtype), total)
+        return zero_unless(place.valid, total)
+
+    return map_rows(return_of, index.shape, Place.find(state, index))

@@ -1,0 +1,252 @@
+"""Every draw, view and strategy against the list model, on random histories, under jit and vmap."""
+
+import copy
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import (
+    KEY,
+    assert_drawn_with,
+    assert_row,
+    assert_uniform,
+    name_of,
+    random_history,
+    rows,
+    stack,
+)
+from model import ends, frames, goal_chances, recorded_under, transition, until_end
+
+import jaxreplay as jrp
+from jaxreplay import goals
+
+VIEWS = {
+    "one step": jrp.Transitions(gamma=0.5),
+    "three steps": jrp.Transitions(3, 0.5),
+    "complete": jrp.Transitions(3, 0.5, complete=True),
+    "stack": jrp.Transitions(gamma=0.5, frame_stack=3),
+    "everything": jrp.Transitions(4, 0.5, frame_stack=2, padding="edge", complete=True, horizon=2),
+}
+MIX = [(0.2, ("Current",)), (0.5, ("clip", 0.5)), (0, ("Final",)), (0.3, ("Random",))]
+STRATEGIES = [
+    *[(kind,) for kind in ("Future", "Final", "Episode", "Random", "Current")],
+    ("Offset", 2),
+    ("clip", 0.5),
+    ("renormalize", 0.75),
+    ("Mix", MIX),
+]
+EDGE_STRATEGIES = [
+    ("Offset", 0),
+    *itertools.product(["clip", "renormalize"], [0, 1]),
+    ("Mix", [(1, ("Future",)), (3, ("Mix", [(1, ("Episode",)), (1, ("Offset", 1))]))]),
+]
+each_view = pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+
+
+def build(kind, setting=None):
+    if kind == "Mix":
+        return goals.Mix([(weight, build(*option)) for weight, option in setting])
+    if kind in ("clip", "renormalize"):
+        return goals.Geometric(setting, tail=kind)
+    return getattr(goals, kind)(*([] if setting is None else [setting]))
+
+
+@functools.cache
+def snapshots():
+    """Buffers of one shape, from barely filled to wrapped many times."""
+    histories = [itertools.islice(random_history(seed, 18, 3), 3, None, 7) for seed in range(4)]
+    return [(state, copy.deepcopy(model)) for state, model in itertools.chain(*histories)]
+
+
+def on_snapshots(function):
+    """Runs `function(state, key)` on all snapshots in one jitted vmap. Yields (result, model)."""
+    states, models = zip(*snapshots(), strict=True)
+    keys = jax.random.split(KEY, len(states))
+    results = jax.device_get(jax.jit(jax.vmap(function))(stack(states), keys))
+    for i, model in enumerate(models):
+        yield jax.tree.map(lambda leaf, i=i: leaf[i], results), model
+
+
+def all_indices(state, repeats=1):
+    env, position = np.divmod(np.arange(state.capacity), state.capacity // state.num_envs)
+    return jrp.locate(state, np.tile(position, repeats), np.tile(env, repeats))
+
+
+def eligible(model, view):
+    return model.eligible(view.frame_stack, (view.horizon or view.n_steps) if view.complete else 1)
+
+
+def expected_row(view, earlier, steps):
+    n_steps = view.horizon or view.n_steps
+    return transition(earlier, steps, n_steps, view.gamma, view.frame_stack, view.padding)
+
+
+def assert_as_stored(row, model, view):
+    name = name_of(row.index)
+    assert_row(row, expected_row(view, model.earlier(*name), model.rest_of_episode(*name)))
+
+
+def assert_holds(state, model, view):
+    held = [row for row in rows(jrp.get(state, all_indices(state), view)) if row.valid]
+    assert [name_of(row.index) for row in held] == eligible(model, view)
+    for row in held:
+        assert_as_stored(row, model, view)
+    assert jrp.can_sample(state, len(held), view)
+    assert not jrp.can_sample(state, len(held) + 1, view)
+    assert jrp.size(state) == len(model.held())
+    assert state.unflagged_resets == model.unflagged_resets
+
+
+@pytest.mark.parametrize(
+    ("capacity", "envs", "mean_episode_length"),
+    [(1, 1, None), (7, 1, None), (16, 3, None), (20, 2, 4)],
+)
+def test_after_every_write(capacity, envs, mean_episode_length):
+    for seed in range(6):
+        history = random_history(seed, capacity, envs, mean_episode_length, lengths=(1, 1, 3, 23))
+        for state, model in history:
+            assert_holds(state, model, VIEWS["three steps"])
+            assert_holds(state, model, VIEWS["everything"])
+        assert f"episodes={model.episodes()}," in repr(state)
+
+
+@pytest.mark.parametrize("mean_episode_length", [None, 4])
+@pytest.mark.parametrize("capacity", [6, 40])
+def test_resize(capacity, mean_episode_length):
+    for seed in range(6):
+        history = random_history(seed, 20, 2, mean_episode_length, writes=30)
+        *_, (state, model) = itertools.islice(history, 5 + 3 * seed)
+        state = jrp.resize(state, capacity)
+        model.resize(capacity, mean_episode_length)
+        assert_holds(state, model, VIEWS["everything"])
+        assert_holds(*history.send(state), VIEWS["everything"])
+        for state, model in history:
+            assert_holds(state, model, VIEWS["everything"])
+
+
+@each_view
+def test_draws_with_replacement(view):
+    for batch, model in on_snapshots(lambda state, key: jrp.sample(state, key, 600, view)):
+        names = eligible(model, view)
+        assert (batch.valid == bool(names)).all()
+        if names:
+            drawn = rows(batch)
+            assert_uniform(names, [name_of(row.index) for row in drawn])
+            for row in {name_of(row.index): row for row in drawn}.values():
+                assert_as_stored(row, model, view)
+                assert_row(row, {"weight": 1, "probability": pytest.approx(1 / len(names))})
+
+
+@each_view
+def test_draws_without_replacement(view):
+    def draw(state, key):
+        return jrp.sample(state, key, 18, view, replace=False)
+
+    for batch, model in on_snapshots(draw):
+        drawn = [row for row in rows(batch) if row.valid]
+        assert sorted(name_of(row.index) for row in drawn) == eligible(model, view)
+        for row in drawn:
+            assert_as_stored(row, model, view)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES + EDGE_STRATEGIES, ids=str)
+def test_goals(strategy):
+    def draw(state, key):
+        index = all_indices(state, repeats=150)
+        return index, jrp.sample_goals(state, key, index, build(*strategy))
+
+    for (index, drawn), model in on_snapshots(draw):
+        by_transition = {}
+        for source, goal in zip(rows(index), rows(drawn), strict=True):
+            assert goal.valid == (source.serial > 0)
+            by_transition.setdefault(name_of(source), []).append(goal)
+        for env, t in model.held():
+            outcomes = []
+            for goal in by_transition[env, t]:
+                goal_env, goal_t = name_of(goal.index)
+                step = model.streams[goal_env][goal_t]
+                field = "next_obs" if goal.obs == step["next_obs"] else "obs"
+                same = (goal_env, model.start(goal_env, goal_t)) == (env, model.start(env, t))
+                offset = same * (goal_t - t + (field == "next_obs"))
+                assert (goal.obs, goal.same_episode, goal.offset) == (step[field], same, offset)
+                outcomes.append((goal_env, goal_t, field))
+            assert_drawn_with(goal_chances(model, env, t, *strategy), outcomes)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "edge"])
+def test_stacked_goals(padding):
+    def draw(state, key):
+        index, strategy = all_indices(state), build("Mix", MIX)
+        return [
+            jrp.sample_goals(state, key, index, strategy, frame_stack=k, padding=padding)
+            for k in (None, 3)
+        ]
+
+    for (single, stacked), model in on_snapshots(draw):
+        for goal, row in zip(rows(single), rows(stacked), strict=True):
+            if goal.valid:
+                env, t = name_of(goal.index)
+                seen = [step["obs"] for step in [*model.earlier(env, t), model.streams[env][t]]]
+                seen += [goal.obs] * (goal.obs != seen[-1])
+                assert row.valid == (
+                    model.start(env, t) + max(len(seen) - 3, 0) >= model.oldest[env]
+                )
+                assert not row.valid or row.obs == frames(seen, 3, padding)
+
+
+def reached(achieved, goal, step):
+    return achieved == goal
+
+
+def reward(achieved, goal, step):
+    return jnp.where(achieved == goal, 8, 0) - step.action
+
+
+@pytest.mark.parametrize(
+    ("view", "strategy", "terminated_fn"),
+    [
+        *((name, ("Future",), fn) for name in VIEWS for fn in (None, reached)),
+        *(("everything", strategy, reached) for strategy in STRATEGIES[1:]),
+    ],
+)
+def test_relabeled_rows_are_as_if_recorded_under_the_goal(view, strategy, terminated_fn):
+    view, hindsight = VIEWS[view], jrp.Hindsight(reward, terminated_fn, build(*strategy))
+
+    def draw(state, key):
+        batch = jrp.get(state, all_indices(state, repeats=5), view)
+        return batch, jrp.relabel(state, key, batch, hindsight)
+
+    relabeled = []
+    for (stored, batch), model in on_snapshots(draw):
+        relabeled += batch.relabeled[batch.valid].tolist()
+        for before, row in zip(rows(stored), rows(batch), strict=True):
+            if not row.relabeled:
+                assert row == before
+                continue
+            name, goal = name_of(row.index), np.ravel(row.obs["desired_goal"])[-1]
+            assert (*name_of(row.goal_index), goal) in [
+                (env, t, model.streams[env][t][field]["achieved_goal"])
+                for env, t, field in goal_chances(model, *name, *strategy)
+            ]
+            earlier, steps = (
+                recorded_under(goal, part, ends_on_success=terminated_fn is not None)
+                for part in (model.earlier(*name), model.rest_of_episode(*name))
+            )
+            assert_row(row, expected_row(view, earlier, until_end(steps)))
+    assert_drawn_with({True: 0.8, False: 0.2}, relabeled)
+
+
+def test_returns_to_go():
+    def returns(state, _):
+        index = all_indices(state)
+        return index, jrp.returns_to_go(state, index, 0.5, failure_return=-99, step_reward=1)
+
+    for (index, values), model in on_snapshots(returns):
+        for source, value in zip(rows(index), values, strict=True):
+            steps = model.rest_of_episode(*name_of(source)) if source.serial else []
+            rewards = [step["reward"] for step in steps]
+            failed = set(rewards) == {1} and ends(steps[-1])
+            assert value == (-99 if failed else sum(0.5**k * r for k, r in enumerate(rewards)))
