@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import functools
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from timing import Buffer, Timer, from_python, in_scan, race
+from timing import Buffer, Timer, from_python, in_scan, report, table
 
 import jaxreplay as jrp
 
@@ -28,7 +27,6 @@ class Workload:
     obs_dtype: str = "float32"
     batch_size: int = 256
     n_steps: int = 1
-    hindsight: bool = False
     uneven: bool = False
     copies: int | None = None
     python: bool = False
@@ -51,24 +49,20 @@ class Workload:
 
         return step_at
 
-    def timer(self, buffer: Buffer) -> Timer:
+    def filled(self, buffer: Buffer) -> Buffer:
         def fill(state: Any) -> Any:
             adds = POOL * (self.capacity // self.envs // POOL + 1)
             if self.uneven:
                 adds //= 2
             return jax.lax.fori_loop(0, adds, lambda t, s: buffer.add(s, buffer.step_at(t)), state)
 
-        full = buffer._replace(state=jax.jit(fill, donate_argnums=0)(buffer.state))
+        return buffer._replace(state=jax.jit(fill, donate_argnums=0)(buffer.state))
+
+    def timer(self, buffer: Buffer) -> Timer:
+        full = self.filled(buffer)
         if self.python:
             return from_python(full, self.cycles)
         return in_scan(full, self.cycles, self.copies)
-
-
-HINDSIGHT = jrp.Hindsight(
-    lambda achieved, goal, step: jnp.where(jnp.linalg.norm(achieved - goal) < 0.05, 0.0, -1.0),
-    achieved_goal=lambda obs: obs[-6:-3],
-    with_goal=lambda obs, goal: jnp.concatenate([obs[:-3], goal]),
-)
 
 
 def ours(work: Workload) -> Timer:
@@ -76,13 +70,7 @@ def ours(work: Workload) -> Timer:
     # One env that never writes keeps the envs unevenly filled.
     mask = np.arange(work.envs) > 0 if work.uneven else None
 
-    def sample(state: jrp.State, key: Array) -> jrp.TransitionBatch:
-        if not work.hindsight:
-            return jrp.sample(state, key, work.batch_size, view)
-        key, goal_key = jax.random.split(key)
-        batch = jrp.sample(state, key, work.batch_size, view)
-        return jrp.relabel(state, goal_key, batch, HINDSIGHT)
-
+    sample = functools.partial(jrp.sample, batch_size=work.batch_size, view=view)
     state = jrp.init(work.example(), work.capacity, num_envs=work.envs)
     add = functools.partial(jrp.add, mask=mask, donate=True)
     return work.timer(Buffer(state, add, sample, work.steps()))
@@ -128,29 +116,21 @@ BESIDE_OURSELVES = {
         for n in (1, 64, 1024)
     },
     "10x capacity, 3 steps, 64 envs": (Workload(n_steps=3), {"capacity": 10 * 2**20}),
-    "relabel, 64 envs": (Workload(), {"hindsight": True}),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="run the rows whose name contains one of these")
-    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
 
-    def wanted(table: dict[str, Any]) -> list[tuple[str, Any]]:
-        return [row for row in table.items() if any(word in row[0] for word in args.only or [""])]
+    def wanted(rows: dict[str, Any]) -> list[tuple[str, Any]]:
+        return [row for row in rows.items() if any(word in row[0] for word in args.only or [""])]
 
-    def report(name: str, first: Timer, second: Timer) -> None:
-        a, b, ratios = race(first, second, args.rounds)
-        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {name} | {a:.1f} | {b:.1f} | {ratio} |", flush=True)
-
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; microseconds a cycle")
-    print("\n| Cycle | flashbax | jaxreplay | Speed-up |\n|---|---|---|---|")
+    table("Cycle", "flashbax", "jaxreplay", "Speed-up")
     for name, work in wanted(BESIDE_FLASHBAX):
         report(name, theirs(work), ours(work))
-    print("\n| Change | With | Without | Time ratio |\n|---|---|---|---|")
+    table("Change", "With", "Without", "Time ratio")
     for name, (work, change) in wanted(BESIDE_OURSELVES):
         report(name, ours(dataclasses.replace(work, **change)), ours(work))
 

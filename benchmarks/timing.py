@@ -1,13 +1,15 @@
 """Times a cycle the way users run it, with every output kept alive."""
 
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+_ROUNDS = 21
 
 Timer = Callable[[], float]
 """Runs many cycles, and returns the microseconds that one took."""
@@ -69,9 +71,15 @@ def from_python(buffer: Buffer, cycles: int) -> Timer:
     return timer
 
 
-def race(first: Timer, second: Timer, rounds: int) -> tuple[float, float, list[float]]:
-    """The median of each, and `first / second` in each round. They alternate to share noise."""
+def table(*columns: str) -> None:
+    print(f"\nJAX {jax.__version__} on {jax.devices()[0].device_kind}; microseconds a cycle\n")
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+
+
+def report(name: str, first: Timer, second: Timer) -> None:
+    """Prints the median of each, and of `first / second`. They alternate, to share any noise."""
     first(), second()
-    firsts, seconds = zip(*((first(), second()) for _ in range(rounds)), strict=True)
-    ratios = [a / b for a, b in zip(firsts, seconds, strict=True)]
-    return statistics.median(firsts), statistics.median(seconds), ratios
+    times = np.array([(first(), second()) for _ in range(_ROUNDS)])
+    (a, b), ratios = np.median(times, axis=0), times[:, 0] / times[:, 1]
+    ratio = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
+    print(f"| {name} | {a:.1f} | {b:.1f} | {ratio} |", flush=True)

@@ -13,7 +13,7 @@ from jaxreplay.pytrees import is_concrete
 def positive_int(name: str, value: Any) -> int:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} fixes array shapes, so it cannot be traced. Pass a Python int.")
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
         raise TypeError(f"{name} must be an int, got {value!r}.")
     if value < 1:
         raise ValueError(f"{name} must be at least 1, got {value}.")
@@ -58,7 +58,8 @@ def check_type(name: str, value: Any, expected: type, remedy: str) -> None:
 
 def integers(name: str, values: Any) -> jax.Array | np.ndarray:
     """`values` as int32, saturated so that one out of range cannot wrap back into it."""
-    array = values if isinstance(values, jax.Array) else np.asarray(values)
+    on_host = not isinstance(values, jax.Array) and is_concrete(values)
+    array = np.array(values) if on_host else jnp.asarray(values)
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {array.dtype}.")
     if array.size and not np.can_cast(array.dtype, np.int32):

@@ -80,5 +80,5 @@ def _sample_goals(
         )
         return zero_unless(valid, goals)
 
-    places, keys = Place.find(state, index), randomness.split(key, index.shape)
+    places, keys = Place.find(state, index), randomness.split(key, index.shape, randomness.GOALS)
     return map_rows(goal_of, index.shape, places, keys, for_each_row(strategy, index.shape))

@@ -73,6 +73,10 @@ def zero_unless(condition: Array, tree: T) -> T:
     return select(condition, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
+def at_least_float32(dtype: Any) -> Any:
+    return dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
+
+
 def without_weak_type(leaf: Any) -> Array:
     """Python scalars are weakly typed, which would make a batch an unstable scan carry."""
     array = jnp.asarray(leaf)

@@ -6,21 +6,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+# Separate streams, so that one key given to both `sample` and `relabel` biases nothing.
+DRAWS, GOALS, COINS = range(3)
+
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA
 
 
-def split(key: Array, shape: tuple[int, ...]) -> Array:
-    """`jax.random.split`, unrolled.
+def split(key: Array, shape: tuple[int, ...], stream: int = DRAWS) -> Array:
+    """Threefry keys; for the first stream of a Threefry key, those of `jax.random.split`.
 
-    On CPU, JAX 0.10 runs Threefry as a loop of 65 small kernels, a quarter of a whole `sample`.
+    This is unrolled, since on CPU JAX 0.10 runs its own as a loop of 65 small kernels.
     """
     words = jax.random.key_data(key)
     if words.shape != (2,):
         words = jax.random.bits(key, (2,), jnp.uint32)
     schedule = (words[0], words[1], words[0] ^ words[1] ^ _THREEFRY_PARITY)
     low = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + schedule[1]
-    high = jnp.broadcast_to(schedule[0], shape)
+    high = jnp.broadcast_to(schedule[0] + stream, shape)
     for group in range(5):
         for bits in _THREEFRY_ROTATIONS[group % 2]:
             high += low
@@ -40,7 +43,7 @@ def below(keys: Array, bound: Array) -> Array:
     return (_multiply_high(high, bound) + carry.astype(jnp.uint32)).astype(jnp.int32)
 
 
-def fraction(keys: Array) -> Array:
+def quantile(keys: Array) -> Array:
     """A float32 in `[0, 1)` for each key of `split`."""
     return (jax.random.key_data(keys)[..., 0] >> 8).astype(jnp.float32) / 2**24
 

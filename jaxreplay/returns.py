@@ -52,7 +52,7 @@ def _returns_to_go(
             start = stop - _STEPS_AT_A_TIME
             rewards = reader.step(start + jnp.arange(_STEPS_AT_A_TIME, dtype=jnp.int32)).reward
             total = discounted_sum(rewards, discounts, steps - start) + discounts[-1] * total
-            return start, total, failed & (rewards == step_reward.astype(reward.dtype)).all()
+            return start, total, failed & (rewards == jnp.asarray(step_reward, reward.dtype)).all()
 
         stop = steps + -steps % _STEPS_AT_A_TIME
         _, total, failed = lax.while_loop(
@@ -61,7 +61,7 @@ def _returns_to_go(
             (stop, jnp.zeros(reward.shape, discounts.dtype), reader.finished),
         )
         if failure_return is not None:
-            total = jnp.where(failed, failure_return.astype(total.dtype), total)
+            total = jnp.where(failed, jnp.asarray(failure_return, total.dtype), total)
         return zero_unless(place.valid, total)
 
     return map_rows(return_of, index.shape, Place.find(state, index))

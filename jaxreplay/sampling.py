@@ -90,6 +90,11 @@ def _check(state: State, view: View[Any]) -> None:
     check_state(state)
     check_type("view", view, View, "Pass one such as jaxreplay.Transitions().")
     check_pytree("view", view)
+    if any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(view)):
+        raise ValueError(
+            "view must have scalar settings, but has arrays, as batch.view does. Pass the view "
+            "itself, and use jax.vmap to sweep a setting."
+        )
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "replace"))

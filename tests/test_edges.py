@@ -88,6 +88,7 @@ def test_extend_by_nothing():
     state = filled([scalar_step()], 4)
     nothing = jax.tree.map(lambda leaf: leaf[:0], stack([scalar_step()]))
     chex.assert_trees_all_equal(jrp.extend(state, nothing), state)
+    chex.assert_trees_all_equal(jrp.extend(state, jrp.Step([], [], [], [], [], [])), state)
 
 
 def test_windows_stay_in_their_env():

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, filled, scalar_step, stack
+from helpers import KEY, ONE_STEP, filled, scalar_step, stack
 
 import jaxreplay as jrp
 from jaxreplay import goals
@@ -27,7 +27,7 @@ GOOD = stack([EXAMPLE, EXAMPLE])
         ({"truncated": False}, r"step.truncated must have shape \(2,\)"),
         ({"obs": {"x": GOOD.obs["x"]}}, r"step.obs\['half'\] is missing"),
         ({"extras": np.zeros(2)}, "step.extras is unexpected"),
-        ({"action": None}, "step.action must be a number"),
+        ({"action": None}, "step.action is missing"),
         ({"action": ["left", "right"]}, "step.action must be a number"),
         ({"action": [[1], [1, 2]]}, "step.action must be a rectangular array"),
         ({"action": [0.5, 1]}, "step.action is stored as int32.*float64"),
@@ -58,9 +58,18 @@ def test_a_traced_dtype_that_may_not_fit_raises(stored, given):
         jax.jit(jrp.add)(state, scalar_step(jnp.zeros((), given)))
 
 
+def test_a_traced_python_int_may_not_fit_a_narrow_leaf():
+    state = jrp.init(scalar_step(np.uint8(0)), 4)
+    with pytest.raises(TypeError, match=r"step\.obs is stored as uint8"):
+        jax.lax.fori_loop(254, 258, lambda i, state: jrp.add(state, scalar_step(i)), state)
+
+
 def relabel(state, batch):
     hindsight = jrp.Hindsight(
-        lambda *_: 0.0, achieved_goal=lambda obs: obs, with_goal=lambda obs, goal: goal
+        lambda *_: 0.0,
+        achieved_goal=lambda obs: obs,
+        desired_goal=lambda obs: obs,
+        with_goal=lambda obs, goal: goal,
     )
     return jrp.relabel(state, KEY, batch, hindsight)
 
@@ -112,6 +121,8 @@ def relabel(state, batch):
         (lambda s: jrp.sample(s, 0, 4), "key must be one PRNG key"),
         (lambda s: jrp.sample(s, jax.random.split(KEY), 4), "key must be one PRNG key"),
         (lambda s: jrp.sample(s, KEY, 4, jrp.Transitions), "got the class Transitions"),
+        (lambda s: jrp.sample(s, KEY, 2, jrp.sample(s, KEY, 2, ONE_STEP).view), "scalar settings"),
+        (lambda s: jrp.sample(s, KEY, np.array([2, 3])), "batch_size must be an int"),
         (lambda s: jrp.get(s, 0), "index must be of type Index.*locate"),
         (lambda s: jrp.locate(s, 0.5), "position must hold integers"),
         (lambda s: relabel(s, {}), "batch must be of type Batch"),

@@ -1,4 +1,3 @@
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -107,6 +106,7 @@ def test_goals_as_slices_of_a_flat_observation():
         lambda achieved, goal, step: (achieved == goal).all(),
         probability=1,
         achieved_goal=lambda obs: obs[:2],
+        desired_goal=lambda obs: obs[2:],
         with_goal=lambda obs, goal: obs.at[2:].set(goal),
     )
     row = jrp.relabel(state, KEY, jrp.sample(state, KEY, ()), hindsight)
@@ -163,3 +163,11 @@ def test_distance_goals():
     assert jrp.goals.DistanceReward(5)(here, there) == 0
     assert jrp.goals.DistanceReward(5, order=1, failure=-2)(here, there) == -2
     assert jrp.goals.DistanceReward(5) == jrp.goals.DistanceReward(5.0)
+
+
+def test_one_key_for_sample_and_relabel_biases_nothing():
+    state = filled(episode(range(3)), 8)
+    batch = jrp.sample(state, KEY, 2000)
+    batch = jrp.relabel(state, KEY, batch, jrp.Hindsight(reward, probability=0.5))
+    pairs = zip(batch.obs["achieved_goal"].tolist(), batch.relabeled.tolist(), strict=True)
+    assert_uniform([(t, chosen) for t in (0, 1) for chosen in (False, True)], pairs)

@@ -122,3 +122,18 @@ def test_a_loss_may_sample_inside_grad():
     batch = jrp.sample(state, KEY, 8)
     gradient = jax.grad(lambda w: (w * jrp.sample(state, KEY, 8).reward).sum())(1.0)
     assert gradient == batch.reward.sum()
+
+
+def test_a_guarded_draw_from_a_closed_over_empty_buffer():
+    state = jrp.init(EXAMPLE, 10)
+    reward = lax.cond(
+        jrp.can_sample(state), lambda: jrp.sample(state, KEY, ()).reward, lambda: -1.0
+    )
+    assert reward == -1
+
+
+def test_without_jit_for_debugging():
+    inputs = jrp.init(EXAMPLE, 10, num_envs=ENVS), (pick(STEPS, 0), MASKS[0], KEY)
+    with jax.disable_jit():
+        stepped = cycle(*inputs)
+    assert_same(stepped, cycle(*inputs))

@@ -17,6 +17,7 @@ def test_leaves_come_back_bit_for_bit(x64):
         "image": rng.integers(0, 256, (30, 30), np.uint8),
         "bool": np.array([True, False]),
         "int": np.int32(16_777_217),
+        "int4": np.array(3, jnp.int4),
         "signed": np.int8(-5),
         "bfloat16": np.array([1.5, -0.0, np.nan], jnp.bfloat16),
         "float16": np.float16(0.1),
@@ -48,13 +49,13 @@ def test_keys_can_be_stored():
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_harmless_conversions(wrap, x64):
-    example = jrp.Step(np.zeros(2, np.float32), np.uint8(0), 0, np.zeros(2, np.float32), 0, 0)
+    example = jrp.Step(np.zeros(2, np.float32), np.int32(0), 0, np.zeros(2, np.float32), 0, 0)
     step = jrp.Step(
         np.array([0.1, 0.2]), 7, np.int32(3), np.array([1, 2], np.uint8), 1.0, np.int32(0)
     )
     row = read_all(wrap(jrp.add)(jrp.init(example, 1), step))
     np.testing.assert_array_equal(row.obs, np.float32([[0.1, 0.2]]), strict=True)
-    np.testing.assert_array_equal(row.action, np.uint8([7]), strict=True)
+    np.testing.assert_array_equal(row.action, np.int32([7]), strict=True)
     assert jnp.issubdtype(row.reward.dtype, jnp.floating)
     assert (row.reward, row.terminated, row.truncated) == (3, True, False)
 
@@ -88,6 +89,7 @@ def ulps_above(value, count, dtype=np.float32):
         (np.array([1.5], jnp.bfloat16), ulps_above([1.5], 2, jnp.bfloat16), True),
         (np.float32([np.nan, np.inf, 0.0]), np.float32([-np.nan, np.inf, -0.0]), True),
         (np.float32([0.7, 1e-8]), np.float32([0.7, 0]), True),
+        (np.array([200], jnp.bfloat16), np.array([204], jnp.bfloat16), False),
         (np.float32([1.0]), np.float32([1.0001]), False),
         (np.float32([1e-9]), np.float32([2e-9]), False),
         (np.float32([1e9, 0.1]), np.float32([1e9, 0.101]), False),

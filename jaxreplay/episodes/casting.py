@@ -22,6 +22,8 @@ class _Scalar(np.ndarray):
 def as_array(name: str, value: Any) -> Any:
     if isinstance(value, jax.Array):
         return value
+    if value is None:
+        raise ValueError(f"{name} is missing: it must be a number or an array, got None.")
     try:
         # A copy, since JAX reads host memory after the call returns, and envs reuse their arrays.
         array = np.array(value)
@@ -32,7 +34,7 @@ def as_array(name: str, value: Any) -> Any:
     if array.dtype != bool and not jnp.issubdtype(array.dtype, jnp.number):
         raise TypeError(
             f"{name} must be a number or an array of numbers, got {type(value).__name__} "
-            f"({value!r:.60}). Convert it, or leave it out of the example and the steps."
+            f"({value!r:.60}). Convert it, or register its class as a pytree."
         )
     return array.view(_Scalar) if type(value) in (int, float, complex) else array
 
@@ -51,18 +53,14 @@ def cast(name: str, array: Any, dtype: Any, mask: Any = None, *, any_number: boo
 
     source, target = _kind(array.dtype), _kind(dtype)
     is_flag = any_number and target == _BOOL and source <= _FLOAT
-    if source <= target <= _COMPLEX or is_flag:
-        weak = getattr(array, "weak_type", False)
+    if source <= target <= _COMPLEX or is_flag or not array.size:
+        weak, wide = getattr(array, "weak_type", False), dtype.itemsize >= 4
         # NumPy makes float64 unasked, but rounding to 16 bits is a choice to make explicitly.
-        may_round = _FLOAT <= source <= target and (weak or jnp.finfo(dtype).bits >= 32)
+        may_round = _FLOAT <= source <= target and (weak or wide)
         if is_concrete(array):
             return _cast_values(name, np.asarray(array), dtype, mask, may_round=may_round)
-        if (
-            may_round
-            or weak
-            or np.can_cast(array.dtype, dtype)
-            or (any_number and source != target)
-        ):
+        fits = may_round or (weak and wide) or np.can_cast(array.dtype, dtype)
+        if fits or (any_number and source != target):
             return array.astype(dtype)
     raise TypeError(
         f"{name} is stored as {dtype}, which cannot hold every {array.dtype}. Convert it with "

@@ -47,13 +47,13 @@ class Reader:
         """s_t+offset, for offsets from `-steps_before` to `steps_after + 1`."""
         ring = self._state.observations
         ago = self._place.ago + self._episodes_ago + 1 - self._clamp(offset, beyond=1)
-        return ring.fetch(self._place.env, ring.behind(self._cursor.next_obs_slot, ago))
+        return ring.read_prefetched(self._place.env, ring.behind(self._cursor.next_obs_slot, ago))
 
     def step(self, offset: Any = 0) -> Step:
         """Step t + offset, for offsets from `-steps_before` to `steps_after`."""
         ring, offset = self._state.rows, self._clamp(offset)
         slot = ring.behind(self._cursor.row_slot, self._place.ago - offset)
-        row = ring.fetch(self._place.env, slot)
+        row = ring.read_prefetched(self._place.env, slot)
         # An episode that was closed without a flag ends in a truncation.
         cut = self.finished & (offset == self.steps_after) & ~row.terminated
         return Step(

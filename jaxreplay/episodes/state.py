@@ -29,7 +29,7 @@ class Row(NamedTuple):
     """A step without its observations."""
 
     tag: Array
-    """The slot of the step's episode, above two bits for the flags."""
+    """The slot of the step's episode, above two flag bits. First, for `Ring.read_first`."""
     reward: Array
     action: PyTree
     extras: PyTree

@@ -40,7 +40,7 @@ def check_strategy(strategy: Strategy) -> None:
 
 def for_each_row(strategy: Strategy, shape: tuple[int, ...]) -> Strategy:
     def broadcast(path: Any, leaf: Array) -> Array:
-        if leaf.shape not in ((), shape):
+        if jnp.shape(leaf) not in ((), shape):
             raise ValueError(
                 f"strategy{jax.tree_util.keystr(path)} must be a scalar or have the batch's shape "
                 f"{shape}, got {leaf.shape}."

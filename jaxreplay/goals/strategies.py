@@ -93,7 +93,7 @@ class Geometric(Strategy):
     def choose(self, key: Array, reader: Reader) -> Array:
         log_gamma = jnp.log(jnp.asarray(self.gamma, jnp.float32))
         available = (reader.steps_after + 1).astype(jnp.float32)
-        quantile, undiscounted = randomness.fraction(key), available
+        quantile, undiscounted = randomness.quantile(key), available
         if self.tail == "renormalize":
             undiscounted = quantile * available
             quantile *= -jnp.expm1(available * log_gamma)
@@ -128,7 +128,7 @@ class Mix(Strategy):
             choices = [jnp.asarray(choice, jnp.int32) for choice in choices]
 
         *bounds, total = itertools.accumulate(jnp.asarray(w, jnp.float32) for w in weights)
-        pick = randomness.fraction(pick_key) * total
+        pick = randomness.quantile(pick_key) * total
         chosen = choices[0]
         for bound, choice in zip(bounds, choices[1:], strict=True):
             chosen = select(pick >= bound, choice, chosen)

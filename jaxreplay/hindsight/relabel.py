@@ -50,14 +50,15 @@ def _relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> B
             read_row(row.view, _UnderGoal(stored, hindsight, goal, row.view.span)),
             **kept | {"relabeled": jnp.bool_(True), "goal_index": source.index},
         )
-        _check_untransformed(row, new)
-        chosen = randomness.fraction(coin_key) < jnp.asarray(hindsight.probability, jnp.float32)
+        _check_types(row, new)
+        chosen = randomness.quantile(coin_key) < jnp.asarray(hindsight.probability, jnp.float32)
         return select(chosen & place.valid & there.valid, new, row)
 
     shape = batch.index.shape
     places = draws.eligible(state, batch.view.history).restrict(Place.find(state, batch.index))
     strategies = for_each_row(hindsight.strategy, shape)
-    coin_keys, goal_keys = randomness.split(key, (2, *shape))
+    coin_keys = randomness.split(key, shape, randomness.COINS)
+    goal_keys = randomness.split(key, shape, randomness.GOALS)
     return map_rows(relabel_row, shape, batch, places, strategies, coin_keys, goal_keys)
 
 
@@ -65,6 +66,7 @@ class _UnderGoal(Reader):
     """Reads an episode as if it had been recorded under `goal`, up to `span` steps ahead."""
 
     def __init__(self, stored: Reader, task: Hindsight, goal: PyTree, span: int | None) -> None:
+        # Takes over what `stored` has looked up already.
         vars(self).update(vars(stored))
         self._stored, self._task, self._goal = stored, task, goal
         if task.terminated_fn is not None:
@@ -91,7 +93,7 @@ class _UnderGoal(Reader):
         return function
 
 
-def _check_untransformed(row: Batch, reread: Batch) -> None:
+def _check_types(row: Batch, reread: Batch) -> None:
     for name, value in vars(row).items():
         if jax.tree.map(_type_of, value) != jax.tree.map(_type_of, getattr(reread, name)):
             raise ValueError(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay.arguments import fraction
-from jaxreplay.episodes.casting import cast
+from jaxreplay.episodes.casting import as_array, cast
 from jaxreplay.episodes.schema import summary
 from jaxreplay.goals.base import Strategy, check_strategy
 from jaxreplay.goals.strategies import Future
@@ -23,7 +23,7 @@ def _entry(obs: PyTree, key: str) -> PyTree:
     if not isinstance(obs, Mapping) or key not in obs:
         raise ValueError(
             f"Hindsight looks for obs[{key!r}], but obs is {summary(obs)}. For other layouts, "
-            "pass the functions achieved_goal, desired_goal and with_goal."
+            "pass all three functions achieved_goal, desired_goal and with_goal."
         )
     return obs[key]
 
@@ -80,11 +80,9 @@ class Hindsight:
 
 def goal_reached_at(task: Hindsight, obs: PyTree) -> PyTree:
     """The goal that `obs` achieves, in the form of a desired goal."""
-    goal = task.achieved_goal(obs)
-    if task.desired_goal is _desired_goal and task.with_goal is not _with_goal:
-        # Only terminated_fn needs desired_goal, so it may have been left out.
-        return goal
-    return _like("achieved_goal(obs)", goal, "desired_goal(obs)", task.desired_goal(obs))
+    return _like(
+        "achieved_goal(obs)", task.achieved_goal(obs), "desired_goal(obs)", task.desired_goal(obs)
+    )
 
 
 def obs_under(task: Hindsight, goal: PyTree, obs: PyTree) -> PyTree:
@@ -112,7 +110,7 @@ def step_under(task: Hindsight, goal: PyTree, step: Step) -> Step:
 
 
 def _result(name: str, value: Any, stored: Array) -> Array:
-    result = jnp.asarray(value)
+    result = jnp.asarray(as_array(f"The result of {name}", value))
     if result.shape != stored.shape:
         raise ValueError(
             f"{name} must return shape {stored.shape}, got {result.shape}. It is called on one "
@@ -129,5 +127,5 @@ def _like(name: str, tree: PyTree, model_name: str, model: PyTree) -> PyTree:
             f"{summary(tree)}. Check Hindsight's achieved_goal, desired_goal and with_goal."
         )
     return jax.tree.map(
-        lambda a, b: cast(name, a, b.dtype, any_number=b.dtype != bool), tree, model
+        lambda a, b: cast(model_name, a, b.dtype, any_number=b.dtype != bool), tree, model
     )

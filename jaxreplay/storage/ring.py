@@ -49,7 +49,7 @@ class Ring:
     def read(self, env: Array, slot: Array) -> PyTree:
         return self.packing.unpack([take(c, *self._at(env, slot)) for c in self.columns])
 
-    def fetch(self, env: Array, slot: Array) -> PyTree:
+    def read_prefetched(self, env: Array, slot: Array) -> PyTree:
         """`read` for the random places of a batch."""
         return self.packing.unpack([gather(c, *self._at(env, slot)) for c in self.columns])
 

@@ -5,12 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay.pytrees import along_leading_axes, zero_unless
+from jaxreplay.pytrees import along_leading_axes, at_least_float32, zero_unless
 
 
 def powers(gamma: Any, highest: int, reward_dtype: Any) -> Array:
     """`gamma**0..gamma**highest`."""
-    gamma = jnp.asarray(gamma, reward_dtype if reward_dtype.itemsize >= 4 else jnp.float32)
+    gamma = jnp.asarray(gamma, at_least_float32(reward_dtype))
     return lax.associative_scan(jnp.multiply, jnp.where(jnp.arange(highest + 1) == 0, 1, gamma))
 
 
