@@ -11,6 +11,7 @@ from jaxreplay.arguments import check_pytree, check_type, integers
 from jaxreplay.episodes.index import Index
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.pytrees import record
+from jaxreplay.storage.gather import computed_once
 
 
 @record
@@ -60,6 +61,7 @@ def as_goal(choice: Any, reader: Reader) -> Goal:
 
 def follow(choice: Any, reader: Reader) -> tuple[Reader, Array, Goal]:
     """A reader in the episode of a strategy's choice, the goal's offset for it, and the goal."""
+    choice = computed_once(choice)
     goal = as_goal(choice, reader)
     if isinstance(choice, Goal):
         return reader.at(goal.index), goal.arrives.astype(jnp.int32), goal

@@ -18,6 +18,7 @@ from jaxreplay.goals.base import Strategy, follow, for_each_row
 from jaxreplay.hindsight.task import Hindsight, goal_reached_at, obs_under, step_under
 from jaxreplay.pytrees import PyTree, map_rows, select
 from jaxreplay.step import Step
+from jaxreplay.storage.gather import computed_once
 from jaxreplay.views.base import Batch, BatchT, read_row
 
 
@@ -52,7 +53,7 @@ def _relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> B
         )
         _check_types(row, new)
         chosen = randomness.quantile(coin_key) < jnp.asarray(hindsight.probability, jnp.float32)
-        return select(chosen & place.valid & there.valid, new, row)
+        return select(computed_once(chosen & place.valid & there.valid), new, row)
 
     shape = batch.index.shape
     places = draws.eligible(state, batch.view.history).restrict(Place.find(state, batch.index))
