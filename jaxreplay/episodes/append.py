@@ -24,10 +24,12 @@ def append(state: State, steps: Step, mask: Array) -> State:
     rows, observations, cursor = state.rows, state.observations, _with_time_axis(state.cursor)
 
     ends = steps.terminated | steps.truncated
-    newest_obs = observations.read(jnp.arange(envs, dtype=jnp.int32)[None], cursor.next_obs_slot)
-    previous_obs, after_end = _previous(
-        (newest_obs, cursor.open_length == 0), (steps.next_obs, ends), mask
-    )
+    after_end = _previous(cursor.open_length == 0, ends, mask)
+
+    def previous_obs() -> PyTree:
+        env = jnp.arange(envs, dtype=jnp.int32)[None]
+        return _previous(state.observations.read(env, cursor.next_obs_slot), steps.next_obs, mask)
+
     starts = mask & ~continues(previous_obs, steps.obs, among=mask & ~after_end)
 
     # Totals up to and including each step.

@@ -11,12 +11,12 @@ from jaxreplay.pytrees import PyTree, at_least_float32
 from jaxreplay.storage.packing import as_bits
 
 
-def continues(previous_next_obs: PyTree, obs: PyTree, among: Array) -> Array:
+def continues(previous_next_obs: Callable[[], PyTree], obs: PyTree, among: Array) -> Array:
     """Which of the steps `among` have an `obs` that is `previous_next_obs` up to rounding."""
 
     def in_all_leaves(matches: Callable[[Array, Array], Array]) -> Array:
         result = among
-        for a, b in zip(jax.tree.leaves(previous_next_obs), jax.tree.leaves(obs), strict=True):
+        for a, b in zip(jax.tree.leaves(previous_next_obs()), jax.tree.leaves(obs), strict=True):
             shape = (*among.shape, a.size // among.size)
             result &= matches(a.reshape(shape), b.reshape(shape))
         return result
