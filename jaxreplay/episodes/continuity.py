@@ -12,7 +12,10 @@ from jaxreplay.storage.packing import as_bits
 
 
 def continues(previous_next_obs: Callable[[], PyTree], obs: PyTree, among: Array) -> Array:
-    """Which of the steps `among` have an `obs` that is `previous_next_obs` up to rounding."""
+    """Which of the steps `among` have an `obs` that is `previous_next_obs()` up to rounding.
+
+    That is a function so that each comparison fuses with its own read of the store.
+    """
 
     def in_all_leaves(matches: Callable[[Array, Array], Array]) -> Array:
         result = among
