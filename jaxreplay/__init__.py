@@ -7,7 +7,7 @@ from jaxreplay.episodes.resize import resize
 from jaxreplay.episodes.state import State, init, size
 from jaxreplay.episodes.writing import add, end_episode, extend
 from jaxreplay.goal_sampling import Goals, sample_goals
-from jaxreplay.hindsight.copies import with_relabeled_copies
+from jaxreplay.hindsight.copies import newest_episode, with_relabeled_copies
 from jaxreplay.hindsight.relabel import relabel
 from jaxreplay.hindsight.task import Hindsight
 from jaxreplay.pytrees import settings, static
@@ -37,6 +37,7 @@ __all__ = [
     "goals",
     "init",
     "locate",
+    "newest_episode",
     "relabel",
     "resize",
     "returns_to_go",

@@ -12,6 +12,7 @@ from jaxreplay.episodes.index import Place
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State
 from jaxreplay.episodes.stretch import Stretch
+from jaxreplay.pytrees import is_concrete
 from jaxreplay.storage.gather import take
 
 
@@ -20,8 +21,10 @@ def eligible(state: State, history: int, lookahead: Any = None) -> Stretch:
 
     An episode's true start or end also suffices, so only each env's oldest and newest can fail.
     """
-    counts, skipped = Stretch.held(state)
-    if history:
+    if not is_concrete(history):
+        raise TypeError("A view's history cannot be traced. Declare it with jaxreplay.static().")
+    counts, skipped = state.cursor.size, jnp.zeros_like(state.cursor.size)
+    if history > 0:
 
         def without_history(env: Array, size: Array) -> Array:
             oldest = Reader(state, Place(env, jnp.maximum(size - 1, 0), size > 0))
@@ -29,7 +32,7 @@ def eligible(state: State, history: int, lookahead: Any = None) -> Stretch:
 
         counts -= jax.vmap(without_history)(jnp.arange(len(counts), dtype=jnp.int32), counts)
     if lookahead is not None:
-        skipped = jnp.minimum(state.cursor.open_length, lookahead)
+        skipped = jnp.clip(jnp.asarray(lookahead, jnp.int32), 0, state.cursor.open_length)
     return Stretch(jnp.maximum(counts - skipped, 0), skipped)
 
 

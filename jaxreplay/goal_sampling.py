@@ -11,7 +11,7 @@ from jaxreplay.arguments import check_key
 from jaxreplay.episodes.index import Index, Place, check_index
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
-from jaxreplay.goals.base import Strategy, check_strategy, follow, for_each_row
+from jaxreplay.goals.base import Strategy, check_strategy, draw_goal, for_each_row
 from jaxreplay.pytrees import PyTree, map_rows, record, zero_unless
 from jaxreplay.views.frames import Padding, check_frames, frames_are_held, read_frames
 
@@ -49,7 +49,7 @@ def sample_goals(
     check_key(key)
     check_index(index)
     check_strategy(strategy)
-    check_frames(frame_stack, padding)
+    frame_stack = check_frames(frame_stack, padding)
     return _sample_goals(state, key, index, strategy, frame_stack, padding)
 
 
@@ -64,7 +64,7 @@ def _sample_goals(
 ) -> Goals:
     def goal_of(place: Place, key: Array, strategy: Strategy) -> Goals:
         reader = Reader(state, place)
-        there, offset, goal = follow(strategy.choose(key, reader), reader)
+        goal, there, offset = draw_goal(strategy, key, reader)
         goal_place = Place.find(state, goal.index)
         steps = place.ago - goal_place.ago
         same_episode = (goal_place.env == place.env) & (

@@ -57,7 +57,7 @@ def sample(
     check_key(key)
     sizes = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
     shape = tuple(positive_int("batch_size", n) for n in sizes)
-    batch, total = _sample(state, key, shape, view, replace)
+    batch, total = _sample(state, key, shape, view, bool(replace))
     needed = 1 if replace else math.prod(shape)
     if is_concrete((total, key)) and int(total) < needed:
         held = int(size(state))
@@ -92,8 +92,8 @@ def _check(state: State, view: View[Any]) -> None:
     check_pytree("view", view)
     if any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(view)):
         raise ValueError(
-            "view must have scalar settings, but has arrays, as batch.view does. Pass the view "
-            "itself, and use jax.vmap to sweep a setting."
+            "view must have scalar settings, but holds an array. Use jax.vmap to sweep a setting, "
+            "and pass the view itself in place of batch.view."
         )
 
 

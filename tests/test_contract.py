@@ -250,3 +250,11 @@ def test_returns_to_go():
             rewards = [step["reward"] for step in steps]
             failed = set(rewards) == {1} and ends(steps[-1])
             assert value == (-99 if failed else sum(0.5**k * r for k, r in enumerate(rewards)))
+
+
+def test_newest_episode():
+    for index, model in on_snapshots(lambda state, _: jrp.newest_episode(state, 3)):
+        for env, stream in enumerate(model.streams):
+            first = max(model.start(env, len(stream) - 1), len(stream) - 3) if stream else 0
+            serials = [t + 1 for t in range(first, len(stream))]
+            assert index.serial[:, env].tolist() == [*serials, 0, 0, 0][:3]

@@ -83,3 +83,34 @@ def test_an_undecorated_class_is_named(state):
 
     with pytest.raises(TypeError, match=r"Decorate Plain with @jaxreplay\.settings"):
         jrp.sample(state, KEY, 2, Plain())
+
+
+def test_a_negative_lookahead_reads_nothing_unwritten(state):
+    @jrp.settings
+    class Early(Around):
+        lookahead = -1
+
+    assert jrp.sample(state, KEY, 100, Early()).index.serial.max() == 7
+
+
+def test_a_random_index_is_random_for_any_key(state):
+    @jrp.settings
+    class Seeded(jrp.View):
+        def read(self, reader):
+            return jax.vmap(lambda seed: reader.random_index(jax.random.key(seed)))(jnp.arange(99))
+
+    assert set(jrp.sample(state, KEY, (), Seeded()).data.serial.tolist()) == set(range(2, 8))
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [(lambda _: 2.7, "must hold integers"), (lambda reader: reader.index(), r"one Goal\(index\)")],
+)
+def test_a_bad_choice_is_named_also_inside_a_mix(state, choice, message):
+    @jrp.settings
+    class Bad(jrp.goals.Strategy):
+        def choose(self, key, reader):
+            return choice(reader)
+
+    with pytest.raises(TypeError, match=rf"Bad\.choose.*{message}"):
+        jrp.sample_goals(state, KEY, jrp.locate(state, 0), jrp.goals.Mix([(1, Bad())]))

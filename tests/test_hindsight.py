@@ -162,7 +162,7 @@ def test_distance_goals():
     assert [jrp.goals.WithinDistance(d)(here, there) for d in (4.9, 5)] == [False, True]
     assert jrp.goals.DistanceReward(5)(here, there) == 0
     assert jrp.goals.DistanceReward(5, order=1, failure=-2)(here, there) == -2
-    assert jrp.goals.DistanceReward(5) == jrp.goals.DistanceReward(5.0)
+    assert jrp.goals.DistanceReward(5) == jrp.goals.DistanceReward(jnp.float32(5))
 
 
 def test_one_key_for_sample_and_relabel_biases_nothing():

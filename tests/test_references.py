@@ -234,7 +234,7 @@ def test_coach_copies_at_store_time():
     for episode in scenario["episodes"]:
         length = episode["length"]
         recent, steps = jrp.extend(recent, stack(steps[:length])), steps[length:]
-        index = jrp.locate(recent, np.where(np.arange(5) < length, np.arange(5) - length, 99))
+        index = jrp.newest_episode(recent, max_length=5)
         copies, mask = jrp.with_relabeled_copies(recent, KEY, index, hindsight, copies=4)
         replay = jrp.extend(replay, copies, mask=mask)
         sizes.append(jrp.size(replay))

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.episodes.continuity import continues
-from jaxreplay.episodes.state import Cursor, Extent, Row, State
+from jaxreplay.episodes.records import Cursor, Extent, Row
+from jaxreplay.episodes.state import State
 from jaxreplay.pytrees import PyTree
 from jaxreplay.step import Step
 from jaxreplay.storage.gather import take

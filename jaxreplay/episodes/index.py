@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay.arguments import check_type, integers
-from jaxreplay.episodes.state import Cursor, State, check_state
+from jaxreplay.episodes.records import Cursor
+from jaxreplay.episodes.state import State, check_state
 from jaxreplay.pytrees import record, zero_unless
 from jaxreplay.storage.gather import take
 

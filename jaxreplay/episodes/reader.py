@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import randomness
+from jaxreplay.arguments import integers
 from jaxreplay.episodes.index import Index, Place, cursor_of
 from jaxreplay.episodes.state import State
 from jaxreplay.episodes.stretch import Stretch
@@ -79,13 +80,11 @@ class Reader:
         return Reader(self._state, Place.find(self._state, index))
 
     def random_index(self, key: Array) -> Index:
-        """A uniform transition of the whole buffer, drawn with the key that a strategy is given."""
+        """A uniform transition of the whole buffer."""
         held = Stretch.held(self._state)
-        return held.at(randomness.below(key, held.total)).index(self._state)
+        return held.at(randomness.below(randomness.split(key, ()), held.total)).index(self._state)
 
     def _clamp(self, offset: Any, beyond: int = 0) -> Any:
         if isinstance(offset, int) and 0 <= offset <= beyond:
             return offset
-        return jnp.clip(
-            jnp.asarray(offset, jnp.int32), -self.steps_before, self.steps_after + beyond
-        )
+        return jnp.clip(integers("offset", offset), -self.steps_before, self.steps_after + beyond)

@@ -5,9 +5,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxreplay.episodes.append import evict_overwritten
+from jaxreplay.episodes.records import episode_slot_of, with_episode_slot
 from jaxreplay.episodes.state import State, check_state, ring_sizes
+from jaxreplay.storage.gather import take
 
 
 def resize(state: State, capacity: int) -> State:
@@ -28,14 +31,14 @@ def _resize(state: State, slots: int, observation_slots: int) -> State:
         next_obs_slot=jnp.full_like(old.size, observation_slots - 1),
         episode_slot=jnp.full_like(old.size, slots - 1),
     )
-    rows = state.rows.resized(slots, newest=old.row_slot)
-    slot, env = jnp.indices((slots, rows.envs), dtype=jnp.int32)
-    row = rows.read(env, slot)
-    episodes_ago = state.episodes.behind(old.episode_slot[None], row.episode_slot)
-    row = row.in_episode(jnp.maximum(slots - 1 - episodes_ago, 0))
+
+    def retag(env: Array, tag: Array) -> Array:
+        episodes_ago = state.episodes.behind(take(old.episode_slot, env), episode_slot_of(tag))
+        return with_episode_slot(tag, jnp.maximum(slots - 1 - episodes_ago, 0))
+
     resized = dataclasses.replace(
         state,
-        rows=rows.write(slot, row, where=jnp.ones(slot.shape, bool)),
+        rows=state.rows.resized(slots, newest=old.row_slot).map_first(retag),
         observations=state.observations.resized(observation_slots, newest=old.next_obs_slot),
         episodes=state.episodes.resized(slots, newest=old.episode_slot),
         cursor=cursor,

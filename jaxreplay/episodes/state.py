@@ -7,7 +7,7 @@ step follows from how many steps and episodes ago it was written.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,72 +15,15 @@ from jax import Array
 
 from jaxreplay.arguments import check_type, positive_int, scalar
 from jaxreplay.episodes.describe import describe
+from jaxreplay.episodes.records import Cursor, Extent, Row, episode_slot_of
 from jaxreplay.episodes.schema import Schema
-from jaxreplay.pytrees import PyTree, is_concrete, record, static
+from jaxreplay.pytrees import is_concrete, record, static
 from jaxreplay.step import Step
 from jaxreplay.storage.ring import Ring
 
 # Slots and sizes are int32, and a row's tag spends two bits on flags.
 MAX_ENV_CAPACITY = 2**29
 MAX_CAPACITY = 2**31 - 1
-
-
-class Row(NamedTuple):
-    """A step without its observations."""
-
-    tag: Array
-    """The slot of the step's episode, above two flag bits. First, for `Ring.read_first`."""
-    reward: Array
-    action: PyTree
-    extras: PyTree
-
-    @classmethod
-    def of(cls, step: Step, episode_slot: Array) -> "Row":
-        flags = step.terminated.astype(jnp.int32) << 1 | step.truncated.astype(jnp.int32)
-        return cls(episode_slot << 2 | flags, step.reward, step.action, step.extras)
-
-    def in_episode(self, episode_slot: Array) -> "Row":
-        return self._replace(tag=episode_slot << 2 | self.tag & 3)
-
-    @property
-    def episode_slot(self) -> Array:
-        return _episode_slot(self.tag)
-
-    @property
-    def terminated(self) -> Array:
-        return (self.tag & 2) != 0
-
-    @property
-    def truncated(self) -> Array:
-        return (self.tag & 1) != 0
-
-
-def _episode_slot(tag: Array) -> Array:
-    return tag >> 2
-
-
-class Extent(NamedTuple):
-    """How far an episode has been written."""
-
-    last_serial: Array
-    length: Array
-    """Evicted steps included."""
-
-
-class Cursor(NamedTuple):
-    """Where the newest step of each env is."""
-
-    serial: Array
-    """The number of steps ever written, modulo 2**32."""
-    era: Array
-    """How often `serial` has wrapped."""
-    size: Array
-    row_slot: Array
-    next_obs_slot: Array
-    episode_slot: Array
-    open_length: Array
-    """The length of the newest episode, or 0 once it has ended."""
-    unflagged_resets: Array
 
 
 @record
@@ -115,7 +58,7 @@ class State:
     def episodes_ago(self, env: Array, ago: Array, cursor: Cursor) -> Array:
         """How many episodes `env` has started since the step written `ago` steps back."""
         tag = self.rows.read_first(env, self.rows.behind(cursor.row_slot, ago))
-        return self.episodes.behind(cursor.episode_slot, _episode_slot(tag))
+        return self.episodes.behind(cursor.episode_slot, episode_slot_of(tag))
 
     @property
     def is_donated(self) -> bool:

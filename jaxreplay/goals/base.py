@@ -51,25 +51,30 @@ def for_each_row(strategy: Strategy, shape: tuple[int, ...]) -> Strategy:
     return jax.tree.map_with_path(broadcast, strategy)
 
 
-def as_goal(choice: Any, reader: Reader) -> Goal:
+def choice_of(strategy: Strategy, key: Array, reader: Reader) -> Array | Goal:
+    """`strategy.choose`, checked, with an offset clamped to the episode."""
+    choice = strategy.choose(key, reader)
+    if isinstance(choice, Index) or any(jnp.ndim(leaf) for leaf in jax.tree.leaves(choice)):
+        raise TypeError(
+            f"{type(strategy).__name__}.choose must return one offset or one Goal(index), with no "
+            f"batch axis, got {jax.tree.map(jnp.shape, choice)} as its shape."
+        )
     if isinstance(choice, Goal):
         return Goal(choice.index, jnp.asarray(choice.arrives, bool))
-    offset = _as_offset(choice)
-    # No held transition arrives at the episode's first held observation.
-    return Goal(reader.index(offset - 1), offset > -reader.steps_before)
+    offset = integers(f"The result of {type(strategy).__name__}.choose", choice)
+    return jnp.clip(offset, -reader.steps_before, reader.steps_after + 1)
 
 
-def follow(choice: Any, reader: Reader) -> tuple[Reader, Array, Goal]:
-    """A reader in the episode of a strategy's choice, the goal's offset for it, and the goal."""
-    choice = computed_once(choice)
-    goal = as_goal(choice, reader)
+def as_goal(choice: Array | Goal, reader: Reader) -> Goal:
     if isinstance(choice, Goal):
-        return reader.at(goal.index), goal.arrives.astype(jnp.int32), goal
-    return reader, jnp.clip(_as_offset(choice), -reader.steps_before, reader.steps_after + 1), goal
+        return choice
+    # No held transition arrives at the episode's first held observation.
+    return Goal(reader.index(choice - 1), choice > -reader.steps_before)
 
 
-def _as_offset(choice: Any) -> Array:
-    offset = jnp.asarray(integers("The result of Strategy.choose", choice))
-    if offset.shape:
-        raise ValueError(f"Strategy.choose must return one offset, got shape {offset.shape}.")
-    return offset
+def draw_goal(strategy: Strategy, key: Array, reader: Reader) -> tuple[Goal, Reader, Array]:
+    """A goal, a reader in its episode, and its offset for that reader."""
+    choice = computed_once(choice_of(strategy, key, reader))
+    if isinstance(choice, Goal):
+        return choice, reader.at(choice.index), choice.arrives.astype(jnp.int32)
+    return as_goal(choice, reader), reader, choice

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay.pytrees import PyTree
+from jaxreplay.arguments import scalar
+from jaxreplay.pytrees import PyTree, is_concrete, store
 from jaxreplay.step import Step
 
 
@@ -18,8 +19,7 @@ class WithinDistance:
     order: float = 2
 
     def __post_init__(self) -> None:
-        if not self.threshold >= 0:
-            raise ValueError(f"threshold must be at least 0, got {self.threshold}.")
+        store(self, threshold=_threshold(self.threshold))
 
     def __call__(self, achieved_goal: PyTree, goal: PyTree, step: Step | None = None) -> Array:
         difference = _as_vector(achieved_goal) - _as_vector(goal)
@@ -36,12 +36,19 @@ class DistanceReward:
     failure: float = -1.0
 
     def __post_init__(self) -> None:
-        WithinDistance(self.threshold, self.order)
+        store(self, threshold=_threshold(self.threshold))
 
     def __call__(self, achieved_goal: PyTree, goal: PyTree, step: Step | None = None) -> Array:
         reached = WithinDistance(self.threshold, self.order)(achieved_goal, goal)
         reward = jnp.where(reached, self.success, self.failure)
         return reward if step is None else jnp.broadcast_to(reward, jnp.shape(step.reward))
+
+
+def _threshold(value: float) -> float:
+    threshold = scalar("threshold", value)
+    if not is_concrete(threshold) or not threshold >= 0:
+        raise ValueError(f"threshold must be at least 0, and cannot be traced, got {value}.")
+    return threshold
 
 
 def _as_vector(goal: PyTree) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxreplay import randomness
 from jaxreplay.arguments import fraction, integers, one_of, scalar
 from jaxreplay.episodes.reader import Reader
-from jaxreplay.goals.base import Goal, Strategy, as_goal, check_strategy
+from jaxreplay.goals.base import Goal, Strategy, as_goal, check_strategy, choice_of
 from jaxreplay.pytrees import is_concrete, select, settings, static, store
 
 Tail = Literal["clip", "renormalize"]
@@ -93,11 +93,11 @@ class Geometric(Strategy):
     def choose(self, key: Array, reader: Reader) -> Array:
         log_gamma = jnp.log(jnp.asarray(self.gamma, jnp.float32))
         available = (reader.steps_after + 1).astype(jnp.float32)
-        quantile, undiscounted = randomness.quantile(key), available
+        quantile, if_gamma_is_one = randomness.quantile(key), available
         if self.tail == "renormalize":
-            undiscounted = quantile * available
+            if_gamma_is_one = quantile * available
             quantile *= -jnp.expm1(available * log_gamma)
-        skipped = jnp.where(log_gamma < 0, jnp.log1p(-quantile) / log_gamma, undiscounted)
+        skipped = jnp.where(log_gamma < 0, jnp.log1p(-quantile) / log_gamma, if_gamma_is_one)
         return 1 + jnp.minimum(skipped, available - 1).astype(jnp.int32)
 
 
@@ -108,6 +108,7 @@ class Mix(Strategy):
     options: Sequence[tuple[Any, Strategy]]
 
     def __post_init__(self) -> None:
+        store(self, options=tuple(self.options))
         if not all(isinstance(pair, Sequence) and len(pair) == 2 for pair in self.options):
             raise TypeError(f"Mix takes a list of (weight, strategy), got {self.options!r}.")
         for _, strategy in self.options:
@@ -121,11 +122,9 @@ class Mix(Strategy):
     def choose(self, key: Array, reader: Reader) -> Any:
         weights, strategies = zip(*self.options, strict=True)
         *keys, pick_key = randomness.split(key, (len(strategies) + 1,))
-        choices = [s.choose(k, reader) for s, k in zip(strategies, keys, strict=True)]
+        choices = [choice_of(s, k, reader) for s, k in zip(strategies, keys, strict=True)]
         if any(isinstance(choice, Goal) for choice in choices):
             choices = [as_goal(choice, reader) for choice in choices]
-        else:
-            choices = [jnp.asarray(choice, jnp.int32) for choice in choices]
 
         *bounds, total = itertools.accumulate(jnp.asarray(w, jnp.float32) for w in weights)
         pick = randomness.quantile(pick_key) * total

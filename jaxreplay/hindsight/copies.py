@@ -7,13 +7,37 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay.arguments import positive_int
-from jaxreplay.episodes.index import Index
-from jaxreplay.episodes.state import State
+from jaxreplay.arguments import check_key, positive_int
+from jaxreplay.episodes.index import Index, Place, check_index, locate
+from jaxreplay.episodes.reader import Reader
+from jaxreplay.episodes.state import State, check_state
 from jaxreplay.hindsight.relabel import relabel
-from jaxreplay.hindsight.task import Hindsight
+from jaxreplay.hindsight.task import Hindsight, check_hindsight
+from jaxreplay.pytrees import zero_unless
 from jaxreplay.sampling import get
 from jaxreplay.step import Step
+
+
+def newest_episode(state: State, max_length: int) -> Index:
+    """The last `max_length` held steps of each env's newest episode, as `[time, num_envs]`.
+
+    A shorter episode is padded at the end with indices that name nothing.
+    """
+    check_state(state)
+    return _newest_episode(state, positive_int("max_length", max_length))
+
+
+@functools.partial(jax.jit, static_argnames="max_length")
+def _newest_episode(state: State, max_length: int) -> Index:
+    def in_env(env: Array) -> Index:
+        reader = Reader(state, Place.find(state, locate(state, -1, env)))
+        offsets = jnp.arange(max_length, dtype=jnp.int32)
+        offsets -= jnp.minimum(reader.steps_before, max_length - 1)
+        return zero_unless(offsets <= 0, reader.index(offsets))
+
+    if state.num_envs is None:
+        return in_env(jnp.int32(0))
+    return jax.vmap(in_env, out_axes=1)(jnp.arange(state.num_envs, dtype=jnp.int32))
 
 
 def with_relabeled_copies(
@@ -27,6 +51,10 @@ def with_relabeled_copies(
         Steps and their mask, for `extend`. Their first axis is `copies + 1` times as long as that
         of `index`. They are in no order of time, so each is truncated.
     """
+    check_state(state)
+    check_key(key)
+    check_index(index)
+    check_hindsight(hindsight)
     return _with_copies(state, key, index, hindsight, positive_int("copies", copies))
 
 

@@ -14,9 +14,15 @@ from jaxreplay.arguments import check_key, check_type
 from jaxreplay.episodes.index import Place
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
-from jaxreplay.goals.base import Strategy, follow, for_each_row
-from jaxreplay.hindsight.task import Hindsight, goal_reached_at, obs_under, step_under
-from jaxreplay.pytrees import PyTree, map_rows, select
+from jaxreplay.goals.base import Strategy, draw_goal, for_each_row
+from jaxreplay.hindsight.task import (
+    Hindsight,
+    check_hindsight,
+    goal_reached_at,
+    obs_under,
+    step_under,
+)
+from jaxreplay.pytrees import PyTree, is_concrete, map_rows, select
 from jaxreplay.step import Step
 from jaxreplay.storage.gather import computed_once
 from jaxreplay.views.base import Batch, BatchT, read_row
@@ -34,7 +40,7 @@ def relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> Ba
     check_state(state)
     check_key(key)
     check_type("batch", batch, Batch, "Pass what sample or get returned.")
-    check_type("hindsight", hindsight, Hindsight, "Pass jaxreplay.Hindsight(reward_fn).")
+    check_hindsight(hindsight)
     return _relabel(state, key, batch, hindsight)
 
 
@@ -44,7 +50,7 @@ def _relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> B
         row: BatchT, place: Place, strategy: Strategy, coin_key: Array, goal_key: Array
     ) -> BatchT:
         stored = Reader(state, place)
-        there, offset, source = follow(strategy.choose(goal_key, stored), stored)
+        source, there, offset = draw_goal(strategy, goal_key, stored)
         goal = goal_reached_at(hindsight, there.obs(offset))
         kept = {field.name: getattr(row, field.name) for field in dataclasses.fields(Batch)}
         new = dataclasses.replace(
@@ -71,12 +77,13 @@ class _UnderGoal(Reader):
         vars(self).update(vars(stored))
         self._stored, self._task, self._goal = stored, task, goal
         if task.terminated_fn is not None:
-            if span is None:
+            if span is None or not is_concrete(span):
                 raise ValueError(
                     "With terminated_fn, a row stops where the new goal ends its episode. Give "
-                    "your view a `span`: the most steps that a row covers, from the drawn one on."
+                    "your view a static `span`: the most steps that a row covers."
                 )
             offsets = jnp.arange(span, dtype=jnp.int32)
+            # Read while steps_after is still the stored one.
             terminated = self.step(offsets).terminated
             self.steps_after = jnp.where(terminated, offsets, self.steps_after).min()
             self.finished |= terminated.any()

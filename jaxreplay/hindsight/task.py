@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay.arguments import fraction
+from jaxreplay.arguments import check_type, fraction
 from jaxreplay.episodes.casting import as_array, cast
 from jaxreplay.episodes.schema import summary
 from jaxreplay.goals.base import Strategy, check_strategy
@@ -76,6 +76,10 @@ class Hindsight:
                 raise TypeError(f"{name} must be a function, got {function!r}.")
         check_strategy(self.strategy)
         store(self, probability=fraction("probability", self.probability))
+
+
+def check_hindsight(hindsight: Hindsight) -> None:
+    check_type("hindsight", hindsight, Hindsight, "Pass jaxreplay.Hindsight(reward_fn).")
 
 
 def goal_reached_at(task: Hindsight, obs: PyTree) -> PyTree:

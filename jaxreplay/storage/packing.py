@@ -74,6 +74,9 @@ class Packing:
                 start += leaf.size
         return self.treedef.unflatten(values[i] for i in range(len(values)))
 
+    def pack_first(self, leaf: Array) -> Array:
+        return _reinterpret(leaf, self._columns[0].dtype)
+
     def unpack_first(self, word: Array) -> Array:
         """The first leaf, a scalar, from the first word of the first column."""
         return _reinterpret(word, self.leaves[0].dtype)

@@ -1,6 +1,7 @@
 """A fixed number of slots for each env, each holding one pytree."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import TypeVar
 
 import jax.numpy as jnp
@@ -32,8 +33,7 @@ class Ring:
 
     def resized(self, slots: int, newest: Array) -> "Ring":
         """Another size of ring, whose last slots hold the items up to each env's `newest`."""
-        grid = jnp.indices(_order(self.envs, self.envs, _padded(self.envs, slots)), jnp.int32)
-        env, slot = _order(self.envs, grid[0], grid[1])
+        env, slot = self._grid(slots)
         source = self.behind(take(newest, env), jnp.clip(slots - 1 - slot, 0, self.slots - 1))
         columns = tuple(take(column, *self._at(env, source)) for column in self.columns)
         return dataclasses.replace(self, columns=columns, slots=slots)
@@ -57,6 +57,13 @@ class Ring:
         """Only an item's first leaf, which must be a scalar."""
         return self.packing.unpack_first(take(self.columns[0], *self._at(env, slot), 0))
 
+    def map_first(self, function: Callable[[Array, Array], Array]) -> "Ring":
+        """Replaces every item's first leaf with `function(env, leaf)`."""
+        column, *others = self.columns
+        leaf = function(self._grid(self.slots)[0], self.packing.unpack_first(column[..., 0]))
+        column = column.at[..., 0].set(self.packing.pack_first(leaf))
+        return dataclasses.replace(self, columns=(column, *others))
+
     def write(self, slot: Array, items: PyTree, *, where: Array) -> "Ring":
         """Writes `items[..., env]` to `slot[..., env]`. The slots written must be distinct."""
         env = lax.broadcasted_iota(jnp.int32, slot.shape, slot.ndim - 1)
@@ -68,6 +75,11 @@ class Ring:
             for column, new in zip(self.columns, self.packing.pack(items, slot.size), strict=True)
         )
         return dataclasses.replace(self, columns=columns)
+
+    def _grid(self, slots: int) -> tuple[Array, Array]:
+        """The env and the slot of every place in a column."""
+        grid = jnp.indices(_order(self.envs, self.envs, _padded(self.envs, slots)), jnp.int32)
+        return _order(self.envs, grid[0], grid[1])
 
     def _at(self, env: Array, slot: Array) -> tuple[Array, Array]:
         return _order(self.envs, *jnp.broadcast_arrays(env, slot))

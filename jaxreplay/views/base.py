@@ -50,32 +50,26 @@ BatchT = TypeVar("BatchT", bound=Batch)
 
 
 class View(abc.ABC, Generic[BatchT]):
-    """Reads one row of a batch. A view is a pytree, whose leaves may be traced."""
+    """Reads one row of a batch. A view is a pytree of scalars, which may be traced.
 
-    @property
-    def history(self) -> int:
-        """How many earlier steps a row needs. One that has lost any to eviction is not drawn."""
-        return 0
+    Attributes:
+        history: How many earlier steps a row needs. One that has lost any to eviction is not drawn.
+        lookahead: How many later steps a row waits for, unless its episode ends sooner.
+        span: The most steps that a row covers, from the drawn one on. Hindsight looks that far for
+            a step at which the new goal ends the episode.
+    """
 
-    @property
-    def lookahead(self) -> Any:
-        """How many later steps a row waits for, unless its episode ends sooner."""
-        return None
-
-    @property
-    def span(self) -> int | None:
-        """The most steps that a row covers, from the drawn one on.
-
-        Hindsight looks that far for a step at which the new goal ends the episode.
-        """
-        return None
+    history: Any = 0
+    lookahead: Any = None
+    span: Any = None
 
     @abc.abstractmethod
     def read(self, reader: Reader) -> PyTree:
-        """One row, with no batch axis: any pytree, or a `Batch`."""
+        """One row, with no batch axis: any pytree, which becomes `batch.data`."""
 
 
 def read_row(view: View[BatchT], reader: Reader) -> BatchT:
     row = view.read(reader)
+    # The built-in views give batches with fields of their own.
     batch: Any = row if isinstance(row, Batch) else CustomBatch(row)
     return jax.tree.map(without_weak_type, batch)

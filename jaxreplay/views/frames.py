@@ -12,10 +12,10 @@ from jaxreplay.pytrees import PyTree, zero_unless
 Padding = Literal["zeros", "edge"]
 
 
-def check_frames(frame_stack: int | None, padding: Padding) -> None:
-    if frame_stack is not None:
-        positive_int("frame_stack", frame_stack)
+def check_frames(frame_stack: int | None, padding: Padding) -> int | None:
+    """Checks both, and gives `frame_stack` as a plain int."""
     one_of("padding", padding, Padding)
+    return None if frame_stack is None else positive_int("frame_stack", frame_stack)
 
 
 def read_frames(reader: Reader, offset: Any, frame_stack: int | None, padding: Padding) -> PyTree:

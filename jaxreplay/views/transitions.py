@@ -65,7 +65,7 @@ class Transitions(View[TransitionBatch]):
 
     def __post_init__(self) -> None:
         store(self, n_steps=positive_int("n_steps", self.n_steps))
-        check_frames(self.frame_stack, self.padding)
+        store(self, frame_stack=check_frames(self.frame_stack, self.padding))
         if self.gamma is not None:
             store(self, gamma=fraction("gamma", self.gamma))
         elif self.n_steps > 1:

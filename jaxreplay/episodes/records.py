@@ -1,0 +1,64 @@
+"""What a state keeps for each step, each episode and each env."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreplay.pytrees import PyTree
+from jaxreplay.step import Step
+
+
+class Row(NamedTuple):
+    """A step without its observations."""
+
+    tag: Array
+    """The slot of the step's episode, above two flag bits. First, for `Ring.read_first`."""
+    reward: Array
+    action: PyTree
+    extras: PyTree
+
+    @classmethod
+    def of(cls, step: Step, episode_slot: Array) -> "Row":
+        flags = step.terminated.astype(jnp.int32) << 1 | step.truncated.astype(jnp.int32)
+        return cls(with_episode_slot(flags, episode_slot), step.reward, step.action, step.extras)
+
+    @property
+    def terminated(self) -> Array:
+        return (self.tag & 2) != 0
+
+    @property
+    def truncated(self) -> Array:
+        return (self.tag & 1) != 0
+
+
+def episode_slot_of(tag: Array) -> Array:
+    return tag >> 2
+
+
+def with_episode_slot(tag: Array, episode_slot: Array) -> Array:
+    return episode_slot << 2 | tag & 3
+
+
+class Extent(NamedTuple):
+    """How far an episode has been written."""
+
+    last_serial: Array
+    length: Array
+    """Evicted steps included."""
+
+
+class Cursor(NamedTuple):
+    """Where the newest step of each env is."""
+
+    serial: Array
+    """The number of steps ever written, modulo 2**32."""
+    era: Array
+    """How often `serial` has wrapped."""
+    size: Array
+    row_slot: Array
+    next_obs_slot: Array
+    episode_slot: Array
+    open_length: Array
+    """The length of the newest episode, or 0 once it has ended."""
+    unflagged_resets: Array
