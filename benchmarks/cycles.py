@@ -1,4 +1,4 @@
-"""Times add + sample beside flashbax. Run it on an idle machine: python benchmarks/cycles.py"""
+"""Times add + sample beside flashbax. It needs an idle machine with 16 GB."""
 
 import argparse
 import dataclasses
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from timing import Buffer, Timer, from_python, in_scan, report, table
+from timing import Buffer, Timer, from_python, in_scan, print_table
 
 import jaxreplay as jrp
 
@@ -121,18 +121,23 @@ BESIDE_OURSELVES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="run the rows whose name contains one of these")
+    parser.add_argument("only", nargs="*", help="run the rows whose name starts with one of these")
     args = parser.parse_args()
 
     def wanted(rows: dict[str, Any]) -> list[tuple[str, Any]]:
-        return [row for row in rows.items() if any(word in row[0] for word in args.only or [""])]
+        return [row for row in rows.items() if row[0].startswith(tuple(args.only or [""]))]
 
-    table("Cycle", "flashbax", "jaxreplay", "Speed-up")
-    for name, work in wanted(BESIDE_FLASHBAX):
-        report(name, theirs(work), ours(work))
-    table("Change", "With", "Without", "Time ratio")
-    for name, (work, change) in wanted(BESIDE_OURSELVES):
-        report(name, ours(dataclasses.replace(work, **change)), ours(work))
+    print_table(
+        ["Cycle", "flashbax", "jaxreplay", "Speed-up"],
+        {name: (theirs(work), ours(work)) for name, work in wanted(BESIDE_FLASHBAX)},
+    )
+    print_table(
+        ["Change", "With", "Without", "Time ratio"],
+        {
+            name: (ours(dataclasses.replace(work, **change)), ours(work))
+            for name, (work, change) in wanted(BESIDE_OURSELVES)
+        },
+    )
 
 
 if __name__ == "__main__":

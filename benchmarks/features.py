@@ -17,7 +17,7 @@ from jax import Array
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv
-from timing import Buffer, Timer, in_scan, report, table
+from timing import Buffer, Timer, in_scan, print_table
 
 import jaxreplay as jrp
 
@@ -150,14 +150,22 @@ def flashbax_stacks() -> Timer:
 
 def main() -> None:
     hindsight = jrp.Hindsight(jrp.goals.DistanceReward(THRESHOLD))
-    table("Work and peer", "Peer", "jaxreplay", "Speed-up")
-    report("sample + relabel, `HerReplayBuffer`", baselines_hindsight(), our_draws(hindsight))
     three_steps = dataclasses.replace(VECTORS, n_steps=3)
-    report("add + 3-step sample, `NStepReplayBuffer`", baselines_three_steps(), ours(three_steps))
-    report("add + 32 stacks of four 84x84 frames, flashbax", flashbax_stacks(), our_stacks())
-    table("Added to a plain sample", "With", "Without", "Time ratio")
-    report("relabel", our_draws(hindsight), our_draws())
-    report("`replace=False`", our_draws(replace=False), our_draws())
+    print_table(
+        ["Work and peer", "Peer", "jaxreplay", "Speed-up"],
+        {
+            "sample + relabel, `HerReplayBuffer`": (baselines_hindsight(), our_draws(hindsight)),
+            "add + 3 steps, `NStepReplayBuffer`": (baselines_three_steps(), ours(three_steps)),
+            "add + frame stacks, flashbax": (flashbax_stacks(), our_stacks()),
+        },
+    )
+    print_table(
+        ["Added to a plain sample", "With", "Without", "Time ratio"],
+        {
+            "relabel": (our_draws(hindsight), our_draws()),
+            "`replace=False`": (our_draws(replace=False), our_draws()),
+        },
+    )
 
 
 if __name__ == "__main__":

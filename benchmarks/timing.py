@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-_ROUNDS = 21
+_ROUNDS = 41
 
 Timer = Callable[[], float]
 """Runs many cycles, and returns the microseconds that one took."""
@@ -71,15 +71,17 @@ def from_python(buffer: Buffer, cycles: int) -> Timer:
     return timer
 
 
-def table(*columns: str) -> None:
+def print_table(columns: list[str], pairs: dict[str, tuple[Timer, Timer]]) -> None:
+    """Prints the median of each timer, and of `first / second` with its range.
+
+    Every round runs all the timers, so that they share whatever else happens to the machine.
+    """
+    if not pairs:
+        return
+    _warm_up, *rounds = ([(a(), b()) for a, b in pairs.values()] for _ in range(1 + _ROUNDS))
     print(f"\nJAX {jax.__version__} on {jax.devices()[0].device_kind}; microseconds a cycle\n")
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-
-
-def report(name: str, first: Timer, second: Timer) -> None:
-    """Prints the median of each, and of `first / second`. They alternate, to share any noise."""
-    first(), second()
-    times = np.array([(first(), second()) for _ in range(_ROUNDS)])
-    (a, b), ratios = np.median(times, axis=0), times[:, 0] / times[:, 1]
-    ratio = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
-    print(f"| {name} | {a:.1f} | {b:.1f} | {ratio} |", flush=True)
+    for name, times in zip(pairs, np.swapaxes(rounds, 0, 1), strict=True):
+        (first, second), ratios = np.median(times, axis=0), times[:, 0] / times[:, 1]
+        ratio = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
+        print(f"| {name} | {first:.1f} | {second:.1f} | {ratio} |", flush=True)

@@ -8,6 +8,7 @@ from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxreplay import draws
@@ -59,7 +60,7 @@ def sample(
     shape = tuple(positive_int("batch_size", n) for n in sizes)
     batch, total = _sample(state, key, shape, view, bool(replace))
     needed = 1 if replace else math.prod(shape)
-    if is_concrete((total, key)) and int(total) < needed:
+    if is_concrete((total, key)) and np.asarray(total) < needed:
         held = int(size(state))
         raise ValueError(
             f"This draw needs {needed} transition(s), but "
