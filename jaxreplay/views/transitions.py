@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -97,21 +96,20 @@ class Transitions(View[TransitionBatch]):
         return jnp.clip(self.horizon, 1, self.n_steps).astype(jnp.int32)
 
     def read(self, reader: Reader) -> TransitionBatch:
-        first = last = reader.step(0)
-        steps: Any = 1
+        steps: Any = 1 if self.n_steps == 1 else jnp.minimum(self._length, reader.steps_after + 1)
+        has_next_action = steps <= reader.steps_after
+        first, following = reader.step(0), reader.step(steps)
+        # Only an episode's last step has flags, and a read past it is clamped to it.
+        last = first if self.n_steps == 1 else zero_unless(~has_next_action, following)
         reward, discount = first.reward, None
         if self.gamma is not None:
             discounts = powers(self.gamma, self.n_steps, reward.dtype)
+            discount = jnp.broadcast_to(
+                jnp.where(last.terminated, 0, discounts[steps]), reward.shape
+            )
             if self.n_steps > 1:
-                steps = jnp.minimum(self._length, reader.steps_after + 1)
-                window = reader.step(
-                    jnp.minimum(jnp.arange(self.n_steps, dtype=jnp.int32), steps - 1)
-                )
-                last = jax.tree.map(lambda leaf: leaf[-1], window)
-                reward = discounted_sum(window.reward, discounts, steps).astype(reward.dtype)
-            discount = jnp.where(last.terminated, 0, discounts[steps])
-            discount = jnp.broadcast_to(discount, reward.shape)
-        has_next_action = steps <= reader.steps_after
+                rewards = reader.step(jnp.arange(self.n_steps, dtype=jnp.int32)).reward
+                reward = discounted_sum(rewards, discounts, steps).astype(reward.dtype)
         return TransitionBatch(
             obs=read_frames(reader, 0, self.frame_stack, self.padding),
             action=first.action,
@@ -122,6 +120,6 @@ class Transitions(View[TransitionBatch]):
             extras=first.extras,
             discount=discount,
             steps=jnp.asarray(steps, jnp.int32),
-            next_action=zero_unless(has_next_action, reader.step(steps).action),
+            next_action=zero_unless(has_next_action, following.action),
             has_next_action=has_next_action,
         )
