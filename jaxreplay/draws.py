@@ -23,7 +23,8 @@ def eligible(state: State, history: int, lookahead: Any = None) -> Stretch:
     """
     if not is_concrete(history):
         raise TypeError("A view's history cannot be traced. Declare it with jaxreplay.static().")
-    counts, skipped = state.cursor.size, jnp.zeros_like(state.cursor.size)
+    held = Stretch.held(state)
+    counts, skipped = held.counts, held.skipped
     if history > 0:
 
         def without_history(env: Array, size: Array) -> Array:

@@ -108,12 +108,12 @@ class Mix(Strategy):
     options: Sequence[tuple[Any, Strategy]]
 
     def __post_init__(self) -> None:
-        store(self, options=tuple(self.options))
-        if not all(isinstance(pair, Sequence) and len(pair) == 2 for pair in self.options):
-            raise TypeError(f"Mix takes a list of (weight, strategy), got {self.options!r}.")
-        for _, strategy in self.options:
+        given = tuple(self.options)
+        if not all(isinstance(pair, Sequence) and len(pair) == 2 for pair in given):
+            raise TypeError(f"Mix takes a list of (weight, strategy), got {given!r}.")
+        for _, strategy in given:
             check_strategy(strategy)
-        store(self, options=tuple((scalar("weight", w), s) for w, s in self.options))
+        store(self, options=tuple((scalar("weight", w), s) for w, s in given))
         known = [weight for weight, _ in self.options if is_concrete(weight)]
         all_zero = len(known) == len(self.options) and not any(known)
         if all_zero or not all(0 <= weight < np.inf for weight in known):

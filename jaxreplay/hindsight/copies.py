@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay.arguments import check_key, positive_int
-from jaxreplay.episodes.index import Index, Place, check_index, locate
+from jaxreplay.episodes.index import Index, Place, check_index
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
 from jaxreplay.hindsight.relabel import relabel
@@ -30,7 +30,7 @@ def newest_episode(state: State, max_length: int) -> Index:
 @functools.partial(jax.jit, static_argnames="max_length")
 def _newest_episode(state: State, max_length: int) -> Index:
     def in_env(env: Array) -> Index:
-        reader = Reader(state, Place.find(state, locate(state, -1, env)))
+        reader = Reader(state, Place.of(state, env, jnp.int32(0), jnp.bool_(True)))
         offsets = jnp.arange(max_length, dtype=jnp.int32)
         offsets -= jnp.minimum(reader.steps_before, max_length - 1)
         return zero_unless(offsets <= 0, reader.index(offsets))
