@@ -1,29 +1,43 @@
 """A replay buffer for JAX that knows where episodes end."""
 
 from jaxreplay import goals
+from jaxreplay.creation import init, init_items
+from jaxreplay.episodes.extras import update_extras
 from jaxreplay.episodes.index import Index, locate
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.resize import resize
-from jaxreplay.episodes.state import State, init, size
+from jaxreplay.episodes.starts import Starts
+from jaxreplay.episodes.state import State, size
 from jaxreplay.episodes.writing import add, end_episode, extend
 from jaxreplay.goal_sampling import Goals, sample_goals
 from jaxreplay.hindsight.copies import newest_episode, with_relabeled_copies
 from jaxreplay.hindsight.relabel import relabel
 from jaxreplay.hindsight.task import Hindsight
+from jaxreplay.priorities import Priority, update_priorities
 from jaxreplay.pytrees import settings, static
 from jaxreplay.returns import returns_to_go
 from jaxreplay.sampling import can_sample, get, sample
 from jaxreplay.step import Step
 from jaxreplay.views.base import Batch, CustomBatch, View
+from jaxreplay.views.items import ItemBatch, Items
+from jaxreplay.views.sequences import EpisodeBatch, Episodes, SequenceBatch, Sequences
 from jaxreplay.views.transitions import TransitionBatch, Transitions
 
 __all__ = [
     "Batch",
     "CustomBatch",
+    "EpisodeBatch",
+    "Episodes",
     "Goals",
     "Hindsight",
     "Index",
+    "ItemBatch",
+    "Items",
+    "Priority",
     "Reader",
+    "SequenceBatch",
+    "Sequences",
+    "Starts",
     "State",
     "Step",
     "TransitionBatch",
@@ -36,6 +50,7 @@ __all__ = [
     "get",
     "goals",
     "init",
+    "init_items",
     "locate",
     "newest_episode",
     "relabel",
@@ -46,5 +61,7 @@ __all__ = [
     "settings",
     "size",
     "static",
+    "update_extras",
+    "update_priorities",
     "with_relabeled_copies",
 ]

@@ -1,5 +1,6 @@
 """Checks on settings. Traced values can only be checked for their shape and type."""
 
+import math
 import operator
 from typing import Any, get_args
 
@@ -35,6 +36,13 @@ def fraction(name: str, value: Any) -> Any:
     number = scalar(name, value)
     if is_concrete(number) and not 0 <= number <= 1:
         raise ValueError(f"{name} must be between 0 and 1, got {number}.")
+    return number
+
+
+def non_negative(name: str, value: Any) -> Any:
+    number = scalar(name, value)
+    if is_concrete(number) and not 0 <= number < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, got {number}.")
     return number
 
 

@@ -1,51 +1,53 @@
-"""Which transitions a view may be read around, and random draws among them."""
+"""Random draws among the eligible transitions."""
 
 import math
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay import randomness
+from jaxreplay.episodes.eligibility import Eligible
 from jaxreplay.episodes.index import Place
-from jaxreplay.episodes.reader import Reader
+from jaxreplay.episodes.masses import masses_at
 from jaxreplay.episodes.state import State
 from jaxreplay.episodes.stretch import Stretch
-from jaxreplay.pytrees import is_concrete
-from jaxreplay.storage.gather import take
+from jaxreplay.storage.gather import computed_once, take
+from jaxreplay.storage.sum_tree import Arc, Urn
 
 
-def eligible(state: State, history: int, lookahead: Any = None) -> Stretch:
-    """The transitions whose episode is held `history` steps back and `lookahead` steps on.
-
-    An episode's true start or end also suffices, so only each env's oldest and newest can fail.
-    """
-    if not is_concrete(history):
-        raise TypeError("A view's history cannot be traced. Declare it with jaxreplay.static().")
-    held = Stretch.held(state)
-    counts, skipped = held.counts, held.skipped
-    if history > 0:
-
-        def without_history(env: Array, size: Array) -> Array:
-            oldest = Reader(state, Place(env, jnp.maximum(size - 1, 0), size > 0))
-            return jnp.where(oldest.elapsed > 0, jnp.minimum(history, oldest.steps_after + 1), 0)
-
-        counts -= jax.vmap(without_history)(jnp.arange(len(counts), dtype=jnp.int32), counts)
-    if lookahead is not None:
-        skipped = jnp.clip(jnp.asarray(lookahead, jnp.int32), 0, state.cursor.open_length)
-    return Stretch(jnp.maximum(counts - skipped, 0), skipped)
+def urn(state: State, stretch: Stretch | None) -> Urn:
+    """The masses from the oldest to the newest transition of `stretch`, or all of them."""
+    assert state.priorities is not None
+    if stretch is None:
+        return Urn(state.priorities.tree)
+    oldest = stretch.skipped + (stretch.counts - 1) * stretch.stride
+    first, last = (
+        state.rows.behind(state.cursor.row_slot, jnp.where(stretch.counts > 0, ago, 0))
+        for ago in (oldest, stretch.skipped)
+    )
+    return Urn(state.priorities.tree, Arc(first, last, stretch.counts == 0))
 
 
-def with_replacement(key: Array, shape: tuple[int, ...], among: Stretch) -> Place:
-    return among.at(randomness.below(randomness.split(key, shape), among.total))
+def by_mass(state: State, key: Array, shape: tuple[int, ...], urn: Urn) -> tuple[Place, Array]:
+    """Independent draws, and their masses."""
+    quantiles = randomness.quantile(randomness.split(key, (urn.depth, *shape)))
+    env, slot = urn.draw(computed_once(quantiles))
+    ago = state.rows.behind(take(state.cursor.row_slot, env), slot)
+    mass = masses_at(state, Place(env, ago, jnp.broadcast_to(urn.total > 0, shape)))
+    return computed_once((Place(env, jnp.where(mass > 0, ago, 0), mass > 0), mass))
 
 
-def without_replacement(key: Array, shape: tuple[int, ...], among: Stretch) -> Place:
+def importance_weights(mass: Array, beta: Array) -> Array:
+    """`(N * probability) ** -beta` over the largest one of the last axis, in which N cancels."""
+    lightest = mass.min(range(mass.ndim)[-1:], keepdims=True, where=mass > 0, initial=jnp.inf)
+    return (lightest / mass) ** jnp.asarray(beta, jnp.float32)
+
+
+def without_replacement(key: Array, shape: tuple[int, ...], among: Eligible) -> Place:
     """Rows past the number of transitions are invalid."""
-    count = math.prod(shape)
-    filled = jnp.arange(count, dtype=jnp.int32) < among.total
-    place = among.at(jnp.where(filled, _shuffled(key, count, among.total), 0).reshape(shape))
+    count, total = math.prod(shape), among.total
+    filled = jnp.arange(count, dtype=jnp.int32) < total
+    place = among.at(jnp.where(filled, _shuffled(key, count, total), 0).reshape(shape))
     return Place(place.env, place.ago, filled.reshape(shape))
 
 

@@ -7,22 +7,23 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 # Separate streams, so that one key given to both `sample` and `relabel` biases nothing.
-DRAWS, GOALS, COINS = range(3)
+DRAWS, GOALS, COINS, PROPOSALS = range(4)
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA
 
 
-def split(key: Array, shape: tuple[int, ...], stream: int = DRAWS) -> Array:
+def split(key: Array, shape: tuple[int, ...], stream: int = DRAWS, first: Array | int = 0) -> Array:
     """Threefry keys; for the first stream of a Threefry key, those of `jax.random.split`.
 
-    This is unrolled, since on CPU JAX 0.10 runs its own as a loop of 65 small kernels.
+    They are the stream's keys from number `first` on. This is unrolled, since on CPU JAX 0.10 runs
+    its own as a loop of 65 small kernels.
     """
     words = jax.random.key_data(key)
     if words.shape != (2,):
         words = jax.random.bits(key, (2,), jnp.uint32)
     schedule = (words[0], words[1], words[0] ^ words[1] ^ _THREEFRY_PARITY)
-    low = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + schedule[1]
+    low = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + jnp.uint32(first) + schedule[1]
     high = jnp.broadcast_to(schedule[0] + stream, shape)
     for group in range(5):
         for bits in _THREEFRY_ROTATIONS[group % 2]:

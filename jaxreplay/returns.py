@@ -28,6 +28,7 @@ def returns_to_go(
             rewards all equal `step_reward`.
     """
     check_state(state)
+    state.check_has_episodes()
     check_index(index)
     if failure_return is not None:
         failure_return = scalar("failure_return", failure_return)
@@ -39,7 +40,7 @@ def returns_to_go(
 def _returns_to_go(
     state: State, index: Index, gamma: Array, failure_return: Array | None, step_reward: Array
 ) -> Array:
-    reward = state.schema.step.reward
+    reward = state.schema.example.reward
     discounts = powers(gamma, _STEPS_AT_A_TIME, reward.dtype)
 
     def return_of(place: Place) -> Array:

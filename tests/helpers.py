@@ -42,6 +42,19 @@ def name_of(index):
     return index.env, index.serial - 1
 
 
+def all_indices(state, repeats=1):
+    env, position = np.divmod(np.arange(state.capacity), state.capacity // state.num_envs)
+    return jrp.locate(state, np.tile(position, repeats), np.tile(env, repeats))
+
+
+def eligible(model, view):
+    if isinstance(view, jrp.Sequences):
+        return model.starts(view.length, view.boundary, view.stride, view.frame_stack)
+    if isinstance(view, jrp.Episodes):
+        return model.whole_episodes()
+    return model.eligible(view.frame_stack, (view.horizon or view.n_steps) if view.complete else 1)
+
+
 def assert_row(row, expected):
     assert {field: getattr(row, field) for field in expected} == expected
 
@@ -85,7 +98,9 @@ def random_steps(seed, end_rate):
         obs = observe(rng.randrange(4)) if ending else dict(next_obs)
 
 
-def random_history(seed, capacity, envs, mean_episode_length=None, writes=25, lengths=(1, 1, 3)):
+def random_history(
+    seed, capacity, envs, mean_episode_length=None, writes=25, lengths=(1, 1, 3), priority=None
+):
     """Applies the same random writes to a state and a list model, and yields both after each.
 
     A state sent in replaces the current one.
@@ -94,9 +109,8 @@ def random_history(seed, capacity, envs, mean_episode_length=None, writes=25, le
     sources = [random_steps(seed * 10 + env, rng.choice([0.1, 0.3, 1])) for env in range(envs)]
     garbage = random_steps(999, 0.5)
     model = ListBuffer(capacity, envs, mean_episode_length)
-    state = jrp.init(
-        jrp.Step(**next(garbage)), capacity, num_envs=envs, mean_episode_length=mean_episode_length
-    )
+    options = {"num_envs": envs, "priority": priority, "mean_episode_length": mean_episode_length}
+    state = jrp.init(jrp.Step(**next(garbage)), capacity, **options)
     for _ in range(writes):
         if rng.random() < 0.15:
             mask = [rng.random() < 0.5 for _ in range(envs)]

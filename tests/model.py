@@ -14,6 +14,7 @@ class ListBuffer:
         self.streams = [[] for _ in range(envs)]
         self.oldest = [0] * envs
         self.unflagged_resets = 0
+        self.masses, self.largest_mass, self.skipped_priorities = {}, 1, 0
 
     def add(self, env, step):
         stream = self.streams[env]
@@ -71,6 +72,32 @@ class ListBuffer:
             if has_frames(*name) and is_complete(self.rest_of_episode(*name))
         ]
 
+    def starts(self, length, boundary, stride, frame_stack=None):
+        def fits(env, t):
+            if boundary == "cross":
+                return t % stride == 0 and t + length <= len(self.streams[env])
+            room = len(self.rest_of_episode(env, t))
+            return len(self.earlier(env, t)) % stride == 0 and (boundary == "pad" or room >= length)
+
+        return [name for name in self.eligible(frame_stack) if fits(*name)]
+
+    def whole_episodes(self):
+        return [
+            name
+            for name in self.held()
+            if not self.earlier(*name) and ends(self.rest_of_episode(*name)[-1])
+        ]
+
+    def give_masses(self, names):
+        self.masses = {name: self.masses.get(name, self.largest_mass) for name in names}
+
+    def update_priorities(self, names, errors):
+        known = [(name, e) for name, e in zip(names, errors, strict=True) if name in self.masses]
+        finite = sorted((abs(error), name) for name, error in known if math.isfinite(error))
+        self.skipped_priorities += len(known) - len(finite)
+        for mass, name in finite:
+            self.masses[name], self.largest_mass = mass, max(self.largest_mass, mass)
+
     def resize(self, capacity, mean_episode_length):
         other = ListBuffer(capacity, len(self.streams), mean_episode_length)
         self.slots, self.room = other.slots, other.room
@@ -116,6 +143,20 @@ def transition(earlier, steps, n_steps, gamma, frame_stack=None, padding="zeros"
         "has_next_action": has_next_action,
         "next_action": steps[len(window)]["action"] if has_next_action else 0,
     }
+
+
+def sequence(earlier, steps, length, frame_stack=None, padding="zeros"):
+    """The rows of a sequence's steps, up to where its padding begins."""
+    result = []
+    for step in steps[:length]:
+        seen = [before["obs"] for before in [*earlier, step]]
+        stacks = {
+            "obs": frames(seen, frame_stack, padding),
+            "next_obs": frames([*seen, step["next_obs"]], frame_stack, padding),
+        }
+        result.append({**step, **stacks, "is_first": not earlier, "mask": True})
+        earlier = [] if ends(step) else [*earlier, step]
+    return result
 
 
 def recorded_under(goal, steps, ends_on_success):

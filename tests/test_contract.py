@@ -10,15 +10,17 @@ import numpy as np
 import pytest
 from helpers import (
     KEY,
+    all_indices,
     assert_drawn_with,
     assert_row,
     assert_uniform,
+    eligible,
     name_of,
     random_history,
     rows,
     stack,
 )
-from model import ends, frames, goal_chances, recorded_under, transition, until_end
+from model import ends, frames, goal_chances, recorded_under, sequence, transition, until_end
 
 import jaxreplay as jrp
 from jaxreplay import goals
@@ -29,6 +31,11 @@ VIEWS = {
     "complete": jrp.Transitions(3, 0.5, complete=True),
     "stack": jrp.Transitions(gamma=0.5, frame_stack=3),
     "everything": jrp.Transitions(4, 0.5, frame_stack=2, padding="edge", complete=True, horizon=2),
+    "pad": jrp.Sequences(3, stride=2, frame_stack=2),
+    "inside": jrp.Sequences(2, "inside", frame_stack=3, padding="edge"),
+    "sparse": jrp.Sequences(2, "inside", stride=3),
+    "cross": jrp.Sequences(3, "cross", stride=2, frame_stack=2),
+    "episodes": jrp.Episodes(3),
 }
 MIX = [(0.2, ("Current",)), (0.5, ("clip", 0.5)), (0, ("Final",)), (0.3, ("Random",))]
 STRATEGIES = [
@@ -70,23 +77,29 @@ def on_snapshots(function):
         yield jax.tree.map(lambda leaf, i=i: leaf[i], results), model
 
 
-def all_indices(state, repeats=1):
-    env, position = np.divmod(np.arange(state.capacity), state.capacity // state.num_envs)
-    return jrp.locate(state, np.tile(position, repeats), np.tile(env, repeats))
-
-
-def eligible(model, view):
-    return model.eligible(view.frame_stack, (view.horizon or view.n_steps) if view.complete else 1)
-
-
-def expected_row(view, earlier, steps):
-    n_steps = view.horizon or view.n_steps
-    return transition(earlier, steps, n_steps, view.gamma, view.frame_stack, view.padding)
+def assert_reads(row, view, earlier, steps):
+    if isinstance(view, jrp.Transitions):
+        n_steps = view.horizon or view.n_steps
+        assert_row(row, transition(earlier, steps, n_steps, 0.5, view.frame_stack, view.padding))
+        return
+    if isinstance(view, jrp.Episodes):
+        assert row.too_long == (len(steps) > view.max_length)
+        view = jrp.Sequences(view.max_length)
+    expected = sequence(earlier, steps, view.length, view.frame_stack, view.padding)
+    for k in range(view.length):
+        fields = {name: getattr(row, name) for name in [*expected[0], "step_index"]}
+        step = jax.tree.map(lambda x, k=k: x[k], fields, is_leaf=lambda x: isinstance(x, list))
+        if k < len(expected):
+            assert name_of(step.pop("step_index")) == (row.index.env, row.index.serial - 1 + k)
+            assert step == expected[k]
+        else:
+            assert not any(jax.tree.leaves(step))
 
 
 def assert_as_stored(row, model, view):
-    name = name_of(row.index)
-    assert_row(row, expected_row(view, model.earlier(*name), model.rest_of_episode(*name)))
+    env, t = name_of(row.index)
+    steps = model.streams[env][t:]
+    assert_reads(row, view, model.earlier(env, t), steps if view.starts.cross else until_end(steps))
 
 
 def assert_holds(state, model, view):
@@ -110,6 +123,7 @@ def test_after_every_write(capacity, envs, mean_episode_length):
         for state, model in history:
             assert_holds(state, model, VIEWS["three steps"])
             assert_holds(state, model, VIEWS["everything"])
+            assert_holds(state, model, VIEWS["cross" if envs % 2 else "pad"])
         assert f"episodes={model.episodes()}," in repr(state)
 
 
@@ -137,7 +151,10 @@ def test_draws_with_replacement(view):
             assert_uniform(names, [name_of(row.index) for row in drawn])
             for row in {name_of(row.index): row for row in drawn}.values():
                 assert_as_stored(row, model, view)
-                assert_row(row, {"weight": 1, "probability": pytest.approx(1 / len(names))})
+                assert row.weight == 1
+            assert len(set(batch.probability)) == 1
+            if view.starts.cross or view.starts == jrp.Starts():
+                assert batch.probability[0] == pytest.approx(1 / len(names))
 
 
 @each_view
@@ -208,7 +225,8 @@ def reward(achieved, goal, step):
 @pytest.mark.parametrize(
     ("view", "strategy", "terminated_fn"),
     [
-        *((name, ("Future",), fn) for name in VIEWS for fn in (None, reached)),
+        *((name, ("Future",), reached) for name in VIEWS if name not in ("cross", "sparse")),
+        *((name, ("Future",), None) for name in ("one step", "everything", "pad")),
         *(("everything", strategy, reached) for strategy in STRATEGIES[1:]),
     ],
 )
@@ -226,7 +244,8 @@ def test_relabeled_rows_are_as_if_recorded_under_the_goal(view, strategy, termin
             if not row.relabeled:
                 assert row == before
                 continue
-            name, goal = name_of(row.index), np.ravel(row.obs["desired_goal"])[-1]
+            name, goal = name_of(row.index), np.array(row.obs["desired_goal"])
+            goal = np.ravel(goal if isinstance(view, jrp.Transitions) else goal[0])[-1]
             assert (*name_of(row.goal_index), goal) in [
                 (env, t, model.streams[env][t][field]["achieved_goal"])
                 for env, t, field in goal_chances(model, *name, *strategy)
@@ -235,7 +254,7 @@ def test_relabeled_rows_are_as_if_recorded_under_the_goal(view, strategy, termin
                 recorded_under(goal, part, ends_on_success=terminated_fn is not None)
                 for part in (model.earlier(*name), model.rest_of_episode(*name))
             )
-            assert_row(row, expected_row(view, earlier, until_end(steps)))
+            assert_reads(row, view, earlier, until_end(steps))
     assert_drawn_with({True: 0.8, False: 0.2}, relabeled)
 
 

@@ -24,7 +24,7 @@ def with_axes(tree, *axes):
 
 
 def steps_like(state, *axes):
-    return with_axes(state.schema.step, *axes, *state.schema.axes.values())
+    return with_axes(state.schema.example, *axes, *state.schema.axes.values())
 
 
 def assert_in_place(function, state, *arguments, options=None):

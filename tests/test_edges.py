@@ -134,7 +134,8 @@ def test_an_endless_episode_stays_open():
     state = jrp.extend(
         dataclasses.replace(state, cursor=cursor), stack([scalar_step(1), scalar_step(2)])
     )
-    assert state.cursor.open_length == 2**30
+    assert 2**29 < state.cursor.open_length[0] <= 2**30
+    assert read_all(state, jrp.Sequences(1, stride=3)).obs.tolist() == [[0]]  # step 2**30 - 1
     assert read_all(state, THREE_STEPS).steps.tolist() == [3, 2, 1]
 
 

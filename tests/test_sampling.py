@@ -90,7 +90,7 @@ def test_below_is_the_exact_quotient(bound):
 def test_draws_stay_uniform_in_huge_uneven_buffers():
     counts = jnp.array([0, 2**29, 0, 2**28, 0], jnp.int32)
     stretch = Stretch(counts, skipped=jnp.zeros_like(counts))
-    place = jax.device_get(draws.with_replacement(KEY, (30_000,), stretch))
+    place = jax.device_get(stretch.draw(KEY, (30_000,)))
     assert set(place.env) == {1, 3}
     assert_uniform(range(12), (place.ago >> 26) + 8 * (place.env == 3))
     assert_uniform(range(16), place.ago % 16)

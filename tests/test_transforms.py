@@ -18,6 +18,7 @@ EXAMPLE = jrp.Step(**next(SOURCES[0]))
 STEPS = stack([stack([jrp.Step(**next(source)) for source in SOURCES]) for _ in range(TIME)])
 MASKS = np.random.default_rng(0).random((TIME, ENVS)) < 0.8
 MASKS[0] = True
+PRIORITY = jrp.Priority(alpha=1, epsilon=1)
 
 
 def reached(achieved, goal, step):
@@ -28,7 +29,9 @@ def cycle(state, inputs, gamma=0.5, probability=0.8):
     step, mask, key = inputs
     sample_key, goal_key = jax.random.split(key)
     state = jrp.end_episode(jrp.add(state, step, mask=mask), mask & (step.action == 1))
-    batch = jrp.sample(state, sample_key, 8, jrp.Transitions(2, gamma))
+    batch = jrp.sample(state, sample_key, 8, jrp.Transitions(2, gamma), beta=0.0)
+    state = jrp.update_priorities(state, batch.index, batch.reward)
+    state = jrp.update_extras(state, batch.index, {"coin": batch.reward > 0})
     hindsight = jrp.Hindsight(reached, reached, probability=probability)
     return state, jrp.relabel(state, goal_key, batch, hindsight)
 
@@ -46,14 +49,14 @@ def python_loop(body, state, inputs):
 
 
 def run(key, steps=STEPS, masks=MASKS, num_envs=ENVS, body=cycle, loop=lax.scan, **settings):
-    state = jrp.init(EXAMPLE, 10, num_envs=num_envs, mean_episode_length=3)
+    state = jrp.init(EXAMPLE, 10, num_envs=num_envs, priority=PRIORITY, mean_episode_length=3)
     inputs = steps, masks, jax.random.split(key, TIME)
     return loop(functools.partial(body, **settings), state, inputs)
 
 
 def assert_same(a, b):
     chex.assert_trees_all_equal_dtypes(a, b)
-    chex.assert_trees_all_equal(a, b)
+    chex.assert_trees_all_close(a, b, rtol=2e-7)  # XLA may round a probability either way.
 
 
 def test_jit_scan_and_cond_equal_eager(x64):
@@ -97,7 +100,7 @@ def test_types_are_stable_as_a_carry(x64):
     def types(tree):
         return jax.tree.map(jax.typeof, tree)
 
-    empty = jrp.init(EXAMPLE, 10, num_envs=ENVS)
+    empty = jrp.init(EXAMPLE, 10, num_envs=ENVS, priority=PRIORITY)
     state, relabeled = cycle(empty, (pick(STEPS, 0), MASKS[0], KEY))
     assert types(state) == types(empty) == types(jrp.extend(empty, STEPS))
     assert types(relabeled) == types(jrp.sample(state, KEY, 8, jrp.Transitions(2, 0.5)))

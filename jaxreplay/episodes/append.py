@@ -8,21 +8,38 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.episodes.continuity import continues
-from jaxreplay.episodes.records import Cursor, Extent, Row
+from jaxreplay.episodes.records import MAX_EPISODE_LENGTH, Cursor, Extent, Row
 from jaxreplay.episodes.state import State
 from jaxreplay.pytrees import PyTree
 from jaxreplay.step import Step
 from jaxreplay.storage.gather import take
 
-# An endless episode's length stops here, far past any capacity.
-_MAX_LENGTH = 2**30
+# An endless episode's length steps back by this, which keeps the phase of every stride it divides.
+_LENGTH_PERIOD = 2**11 * 3**3 * 5**3 * 7 * 11
 
 
-def append(state: State, steps: Step, mask: Array) -> State:
+def append_rows(state: State, rows: PyTree, mask: Array) -> State:
+    """All that a buffer of plain items needs."""
+    ring, cursor = state.rows, state.cursor
+    count = _running(jnp.add, mask.astype(jnp.int32))
+    slot = ring.ahead(cursor.row_slot[None], count)
+    serial = cursor.serial + count[-1].astype(jnp.uint32)
+    return dataclasses.replace(
+        state,
+        # A block can be longer than a ring. What it would overwrite of itself is never written.
+        rows=ring.write(slot, rows, where=mask & (count[-1:] - count < ring.slots)),
+        cursor=cursor._replace(
+            serial=serial,
+            era=cursor.era + (serial < cursor.serial).astype(jnp.uint32),
+            size=jnp.minimum(cursor.size + count[-1], ring.slots),
+            row_slot=slot[-1],
+        ),
+    )
+
+
+def append_steps(state: State, steps: Step, mask: Array) -> State:
     time, envs = mask.shape
-    if time == 0:
-        return state
-    rows, observations, cursor = state.rows, state.observations, _with_time_axis(state.cursor)
+    observations, cursor = state.observations, _with_time_axis(state.cursor)
 
     ends = steps.terminated | steps.truncated
     after_end = _previous(cursor.open_length == 0, ends, mask)
@@ -40,15 +57,9 @@ def append(state: State, steps: Step, mask: Array) -> State:
     length = step_count - _running(
         jnp.maximum, jnp.where(starts, step_count - 1, -cursor.open_length)
     )
-    length = jnp.minimum(length, _MAX_LENGTH)
+    length = jnp.where(length > MAX_EPISODE_LENGTH, length - _LENGTH_PERIOD, length)
 
-    serial = cursor.serial + step_count.astype(jnp.uint32)
-    row_slot = rows.ahead(cursor.row_slot, step_count)
     next_obs_slot = observations.ahead(cursor.next_obs_slot, obs_count)
-    episode_slot = state.episodes.ahead(cursor.episode_slot, episode_count)
-
-    # A block can be longer than a ring. What it would overwrite of itself is never written.
-    kept = mask & (step_count[-1:] - step_count < rows.slots)
     later_obs = obs_count[-1:] - obs_count
     observations = observations.write(
         observations.behind(next_obs_slot, jnp.int32(1)),
@@ -56,27 +67,29 @@ def append(state: State, steps: Step, mask: Array) -> State:
         where=starts & (later_obs + 1 < observations.slots),
     ).write(next_obs_slot, steps.next_obs, where=mask & (later_obs < observations.slots))
 
+    episode_slot = state.episodes.ahead(cursor.episode_slot, episode_count)
+    kept = mask & (step_count[-1:] - step_count < state.rows.slots)
+    episodes = state.episodes.write(
+        episode_slot,
+        Extent(cursor.serial + step_count.astype(jnp.uint32), length),
+        where=kept & _is_latest(starts, step_count),
+    )
+
     ended = (mask & ends & (step_count == step_count[-1:])).any(0)
-    state = dataclasses.replace(
+    unflagged_resets = (starts & ~after_end).sum(0, dtype=jnp.int32)
+    appended = dataclasses.replace(
         state,
-        rows=rows.write(row_slot, Row.of(steps, episode_slot), where=kept),
         observations=observations,
-        episodes=state.episodes.write(
-            episode_slot, Extent(serial, length), where=kept & _is_latest(starts, step_count)
-        ),
-        cursor=Cursor(
-            serial=serial[-1],
-            era=cursor.era[0] + (serial[-1] < cursor.serial[0]).astype(jnp.uint32),
-            size=jnp.minimum(cursor.size[0] + step_count[-1], rows.slots),
-            row_slot=row_slot[-1],
+        episodes=episodes,
+        cursor=state.cursor._replace(
             next_obs_slot=next_obs_slot[-1],
             episode_slot=episode_slot[-1],
             open_length=jnp.where(ended, 0, length[-1]),
-            unflagged_resets=cursor.unflagged_resets[0]
-            + (starts & ~after_end).sum(0, dtype=jnp.int32),
+            unflagged_resets=state.cursor.unflagged_resets + unflagged_resets,
         ),
     )
-    return evict_overwritten(state, at_most=min(2 * time, rows.slots))
+    appended = append_rows(appended, Row.of(steps, episode_slot), mask)
+    return evict_overwritten(appended, at_most=min(2 * time, state.rows.slots))
 
 
 def _with_time_axis(cursor: Cursor) -> Cursor:
@@ -110,7 +123,7 @@ def _is_latest(starts: Array, step_count: Array) -> Array:
 
 def evict_overwritten(state: State, at_most: int) -> State:
     """Lets go of the oldest steps whose observations have been overwritten."""
-    if state.observations.slots == 2 * state.rows.slots:
+    if not state.evicts_early:
         return state
     cursor = _with_time_axis(state.cursor)
     rank, env = jnp.indices((at_most, cursor.size.size), dtype=jnp.int32)

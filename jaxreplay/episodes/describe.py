@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -22,8 +22,9 @@ def describe(state: State) -> str:
     # A tree map can put anything in a state's leaves.
     if leaves and all(isinstance(leaf, Array | np.ndarray) and leaf.ndim for leaf in leaves):
         facts = [*_contents(state), *facts, f"bytes={state.nbytes:_}"]
-    step = state.schema.step
-    fields = {"obs": step.obs, "action": step.action, "reward": step.reward, "extras": step.extras}
+    example = state.schema.example
+    names = ("obs", "action", "reward", "extras")
+    fields = {"item": example} if state.holds_items else {n: getattr(example, n) for n in names}
     lines = [", ".join(facts)]
     lines += [f"{name}={summary(tree)}" for name, tree in fields.items() if tree is not None]
     return "State(\n" + "".join(f"  {line},\n" for line in lines) + ")"
@@ -41,15 +42,17 @@ def _contents(state: State) -> list[str]:
     with jax.ensure_compile_time_eval():
         counts = jax.device_get(count(state))
     facts = [f"stack={stack}"] if stack else []
-    for name, values in zip(("size", "episodes", "unflagged_resets"), counts, strict=True):
+    for name, values in counts.items():
         low, high = values.min(), values.max()
         facts.append(f"{name}={low}" if low == high else f"{name}={low}..{high}")
     return facts
 
 
 @jax.jit
-def _count(state: State) -> tuple[Array, Array, Array]:
-    cursor = state.cursor
-    env = jnp.arange(len(cursor.size), dtype=jnp.int32)
-    later = state.episodes_ago(env, jnp.maximum(cursor.size - 1, 0), cursor)
-    return cursor.size.sum(), jnp.where(cursor.size > 0, later + 1, 0).sum(), state.unflagged_resets
+def _count(state: State) -> OrderedDict[str, Array]:
+    counts = OrderedDict(size=state.cursor.size.sum())
+    if not state.holds_items:
+        counts.update(episodes=state.episodes_held().sum(), unflagged_resets=state.unflagged_resets)
+    if state.priorities is not None:
+        counts.update(skipped_priorities=state.skipped_priorities)
+    return counts

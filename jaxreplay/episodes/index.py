@@ -49,10 +49,18 @@ class Place:
         return cls(env, jnp.where(valid, ago, 0), valid)
 
     @classmethod
-    def find(cls, state: State, index: Index) -> "Place":
+    def nowhere(cls, shape: tuple[int, ...]) -> "Place":
+        return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(shape, bool))
+
+    @classmethod
+    def find(cls, state: State, index: Index, mask: Array | None = None) -> "Place":
         cursor = cursor_of(state, index.env)
         ago = (cursor.serial - index.serial).astype(jnp.int32)
-        return cls.of(state, index.env, ago, index.era == _era(cursor, index.serial))
+        valid = index.era == _era(cursor, index.serial)
+        return cls.of(state, index.env, ago, valid if mask is None else valid & mask)
+
+    def slot(self, state: State) -> Array:
+        return state.rows.behind(take(state.cursor.row_slot, self.env), self.ago)
 
     def index(self, state: State) -> Index:
         cursor = cursor_of(state, self.env)

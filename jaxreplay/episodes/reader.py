@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay import randomness
 from jaxreplay.arguments import integers
 from jaxreplay.episodes.index import Index, Place, cursor_of
 from jaxreplay.episodes.state import State
@@ -29,10 +28,15 @@ class Reader:
         valid: Whether t is held. If not, reads give arbitrary values, and the row is discarded.
     """
 
-    def __init__(self, state: State, place: Place) -> None:
+    def __init__(self, state: State, place: Place, episodes_ago: Array | None = None) -> None:
         self._state, self._place, self.valid = state, place, place.valid
         self._cursor = cursor = cursor_of(state, place.env)
-        episodes_ago = state.episodes_ago(place.env, place.ago, cursor)
+        if state.holds_items:
+            self.steps_after, self.finished = place.ago, jnp.bool_(False)
+            self.steps_before = self.elapsed = jnp.maximum(cursor.size - 1 - place.ago, 0)
+            return
+        if episodes_ago is None:
+            episodes_ago = state.episodes_ago(place.env, place.ago, cursor)
         episode_slot = state.episodes.behind(cursor.episode_slot, episodes_ago)
         extent = state.episodes.read(place.env, episode_slot)
         steps_after = place.ago - (cursor.serial - extent.last_serial).astype(jnp.int32)
@@ -46,15 +50,16 @@ class Reader:
 
     def obs(self, offset: Any = 0) -> PyTree:
         """s_t+offset, for offsets from `-steps_before` to `steps_after + 1`."""
+        self._state.check_has_episodes()
         ring = self._state.observations
         ago = self._place.ago + self._episodes_ago + 1 - self._clamp(offset, beyond=1)
         return ring.read_prefetched(self._place.env, ring.behind(self._cursor.next_obs_slot, ago))
 
     def step(self, offset: Any = 0) -> Step:
         """Step t + offset, for offsets from `-steps_before` to `steps_after`."""
-        ring, offset = self._state.rows, self._clamp(offset)
-        slot = ring.behind(self._cursor.row_slot, self._place.ago - offset)
-        row = ring.read_prefetched(self._place.env, slot)
+        self._state.check_has_episodes()
+        offset = self._clamp(offset)
+        row = self._row(offset)
         # An episode that was closed without a flag ends in a truncation.
         cut = self.finished & (offset == self.steps_after) & ~row.terminated
         return Step(
@@ -66,6 +71,15 @@ class Reader:
             truncated=row.truncated | cut,
             extras=row.extras,
         )
+
+    def item(self, offset: Any = 0) -> PyTree:
+        """Item t + offset of a buffer of plain items, where each env is one open episode."""
+        if not self._state.holds_items:
+            raise ValueError(
+                "This buffer holds steps, so read it with Transitions, Sequences or Episodes. "
+                "Items reads a buffer made by init_items."
+            )
+        return self._row(self._clamp(offset))
 
     def index(self, offset: Any = 0) -> Index:
         """The index of step t + offset."""
@@ -79,10 +93,20 @@ class Reader:
         """A reader around another transition, as it is stored."""
         return Reader(self._state, Place.find(self._state, index))
 
+    def later(self, steps: Any) -> "Reader":
+        """A reader that many steps on in the same env, whichever episode that is in."""
+        place = self._place
+        ago = place.ago - integers("steps", steps)
+        return Reader(self._state, Place.of(self._state, place.env, ago, place.valid))
+
     def random_index(self, key: Array) -> Index:
         """A uniform transition of the whole buffer."""
-        held = Stretch.held(self._state)
-        return held.at(randomness.below(randomness.split(key, ()), held.total)).index(self._state)
+        return Stretch.held(self._state).draw(key, ()).index(self._state)
+
+    def _row(self, offset: Any) -> Any:
+        ring = self._state.rows
+        slot = ring.behind(self._cursor.row_slot, self._place.ago - offset)
+        return ring.read_prefetched(self._place.env, slot)
 
     def _clamp(self, offset: Any, beyond: int = 0) -> Any:
         if isinstance(offset, int) and 0 <= offset <= beyond:

@@ -8,6 +8,9 @@ from jax import Array
 from jaxreplay.pytrees import PyTree
 from jaxreplay.step import Step
 
+# An endless episode's length is counted up to here, far past any capacity.
+MAX_EPISODE_LENGTH = 2**30
+
 
 class Row(NamedTuple):
     """A step without its observations."""
@@ -17,6 +20,7 @@ class Row(NamedTuple):
     reward: Array
     action: PyTree
     extras: PyTree
+    """Last, for `Ring.overwrite`."""
 
     @classmethod
     def of(cls, step: Step, episode_slot: Array) -> "Row":

@@ -8,15 +8,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay.episodes.append import evict_overwritten
+from jaxreplay.episodes.index import Place
+from jaxreplay.episodes.masses import masses_at
 from jaxreplay.episodes.records import episode_slot_of, with_episode_slot
 from jaxreplay.episodes.state import State, check_state, ring_sizes
 from jaxreplay.storage.gather import take
+from jaxreplay.storage.sum_tree import SumTree
 
 
 def resize(state: State, capacity: int) -> State:
     """A buffer of another capacity that holds each env's newest transitions, as far as they fit.
 
-    Indices, open episodes and counters carry over. Both buffers are in memory at once.
+    Indices, open episodes, priorities and counters carry over. Both buffers are in memory at once.
     """
     check_state(state)
     return _resize(state, *ring_sizes(capacity, state.rows.envs, state.mean_episode_length))
@@ -36,11 +39,19 @@ def _resize(state: State, slots: int, observation_slots: int) -> State:
         episodes_ago = state.episodes.behind(take(old.episode_slot, env), episode_slot_of(tag))
         return with_episode_slot(tag, jnp.maximum(slots - 1 - episodes_ago, 0))
 
+    rows = state.rows.resized(slots, newest=old.row_slot)
     resized = dataclasses.replace(
         state,
-        rows=state.rows.resized(slots, newest=old.row_slot).map_first(retag),
+        rows=rows if state.holds_items else rows.map_first(retag),
         observations=state.observations.resized(observation_slots, newest=old.next_obs_slot),
         episodes=state.episodes.resized(slots, newest=old.episode_slot),
         cursor=cursor,
     )
-    return evict_overwritten(resized, at_most=slots)
+    resized = evict_overwritten(resized, at_most=slots)
+    if state.priorities is None:
+        return resized
+    env, slot = jnp.indices((state.rows.envs, slots), jnp.int32)
+    ago = slots - 1 - slot
+    masses = masses_at(state, Place.of(state, env, ago, ago < take(resized.cursor.size, env)))
+    priorities = dataclasses.replace(state.priorities, tree=SumTree.of(masses))
+    return dataclasses.replace(resized, priorities=priorities)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr, tree_leaves_with_path
 
-from jaxreplay.arguments import check_type
+from jaxreplay.arguments import check_type, positive_int
 from jaxreplay.episodes.casting import as_array, cast
-from jaxreplay.pytrees import PyTree
+from jaxreplay.pytrees import PyTree, store
 from jaxreplay.step import Step
 
 _STEP_REMEDY = "Build it with jaxreplay.Step(obs, action, reward, next_obs, terminated, truncated)."
@@ -23,10 +23,24 @@ class Schema:
     treedef: Any
     leaves: tuple[jax.ShapeDtypeStruct, ...]
     num_envs: int | None
+    holds_items: bool
+
+    def __post_init__(self) -> None:
+        if self.num_envs is not None:
+            store(self, num_envs=positive_int("num_envs", self.num_envs))
 
     @classmethod
-    def of(cls, example: Step, num_envs: int | None) -> "Schema":
-        check_type("example", example, Step, _STEP_REMEDY)
+    def of_items(cls, example: PyTree, num_envs: int | None) -> "Schema":
+        leaves, treedef = jax.tree.flatten(_describe_example(example))
+        if not leaves:
+            raise ValueError(f"example must hold at least one array or number, got {example!r}.")
+        return cls(treedef, tuple(leaves), num_envs, holds_items=True)
+
+    @classmethod
+    def of_steps(cls, example: Step, num_envs: int | None) -> "Schema":
+        check_type(
+            "example", example, Step, f"{_STEP_REMEDY} For any other pytree, use init_items."
+        )
         arrays = {
             name: _describe(f"example.{name}", getattr(example, name)) for name in _NUMERIC_FIELDS
         }
@@ -39,71 +53,99 @@ class Schema:
             arrays[name] = jax.ShapeDtypeStruct((), jnp.bool_)
         if not jnp.issubdtype(arrays["reward"].dtype, jnp.floating):
             arrays["reward"] = jax.ShapeDtypeStruct(arrays["reward"].shape, jnp.result_type(float))
-        step = jax.tree.map_with_path(
-            lambda path, leaf: _describe(f"example{keystr(path)}", leaf),
-            dataclasses.replace(example, **arrays),
-        )
+        step = _describe_example(dataclasses.replace(example, **arrays))
         if step.obs != step.next_obs:
             raise ValueError(
                 "example.obs and example.next_obs must have the same structure, shapes and dtypes, "
                 f"got {summary(step.obs)} and {summary(step.next_obs)}."
             )
         leaves, treedef = jax.tree.flatten(step)
-        return cls(treedef, tuple(leaves), num_envs)
+        return cls(treedef, tuple(leaves), num_envs, holds_items=False)
 
     @functools.cached_property
-    def step(self) -> Step:
-        """The shape and dtype of each leaf of one step."""
+    def example(self) -> Any:
+        """The shape and dtype of each leaf of one step or item."""
         return self.treedef.unflatten(self.leaves)
 
     @functools.cached_property
     def _paths(self) -> list[str]:
-        return [keystr(path) for path, _ in tree_leaves_with_path(self.step)]
+        return list(_by_path(self.example))
 
-    def conform(self, name: str, steps: Step, mask: Any, *, timed: bool) -> tuple[Step, Any]:
+    def conform(self, steps: Any, mask: Any, *, timed: bool) -> tuple[Any, Any]:
         """Checks and casts `steps` and `mask`. This runs before any state is donated."""
-        check_type(name, steps, Step, _STEP_REMEDY)
-        axes = self.axes
-        if timed:
-            flags = as_array(f"{name}.terminated", steps.terminated)
-            if flags.ndim != len(axes) + 1:
-                raise ValueError(
-                    f"{name}.terminated must have the axes [{', '.join(['time', *axes])}], got "
-                    f"shape {flags.shape}. Use add for a single step."
-                )
-            axes = {"time": flags.shape[0], **axes}
-        mask = conform_mask(mask, axes)
+        name = ("item" if self.holds_items else "step") + "s" * timed
+        if not self.holds_items:
+            check_type(name, steps, Step, _STEP_REMEDY)
         try:
             values = self.treedef.flatten_up_to(steps)
         except (TypeError, ValueError):
             raise ValueError(self._structure_message(name, steps)) from None
+        axes = {"time": self._time(name, values), **self.axes} if timed else self.axes
+        mask = conform_mask(mask, axes)
         arrays = []
         for path, leaf, value in zip(self._paths, self.leaves, values, strict=True):
             array = _with_shape(name + path, value, axes, leaf.shape)
-            any_number = path[1:] in _NUMERIC_FIELDS
+            any_number = path[1:] in _NUMERIC_FIELDS and not self.holds_items
             arrays.append(cast(name + path, array, leaf.dtype, mask, any_number=any_number))
         return self.treedef.unflatten(arrays), mask
+
+    def conform_extras(
+        self, extras: PyTree, mask: Any, shape: tuple[int, ...]
+    ) -> tuple[list[Any], Any]:
+        """`conform` for a write back, which gives None for each leaf that `extras` leaves out."""
+        stored = _by_path(self.example if self.holds_items else self.example.extras)
+        if not stored:
+            raise ValueError("This buffer has no extras to update. Give them to init's example.")
+        leaves = tree_leaves_with_path(
+            extras, lambda path, _: keystr(path) in stored, is_leaf_takes_path=True
+        )
+        given = {keystr(path): value for path, value in leaves if value is not None}
+        if not given or not given.keys() <= stored.keys():
+            expected, came = (", ".join(f"extras{p}" for p in paths) for paths in (stored, given))
+            raise ValueError(f"extras must hold some of {expected}, got {came or 'no leaves'}.")
+        axes = index_axes(shape)
+        mask = conform_mask(mask, axes)
+        for path, value in given.items():
+            array = _with_shape(f"extras{path}", value, axes, stored[path].shape)
+            given[path] = cast(f"extras{path}", array, stored[path].dtype, mask)
+        return [given.get(path) for path in stored], mask
+
+    def _time(self, name: str, values: list[Any]) -> int:
+        """The length of the time axis, by a leaf whose shape is hard to get wrong."""
+        position = 0 if self.holds_items else self._paths.index(".terminated")
+        name, shape = name + self._paths[position], self.leaves[position].shape
+        came = as_array(name, values[position]).shape
+        if len(came) != 1 + len(self.axes) + len(shape):
+            axes = ", ".join(["time", *self.axes, *map(str, shape)])
+            raise ValueError(
+                f"{name} must have the axes [{axes}], got shape {came}. Use add for a single step."
+            )
+        return came[0]
 
     @property
     def axes(self) -> dict[str, int]:
         """The leading axes of one step of all envs."""
         return {} if self.num_envs is None else {"num_envs": self.num_envs}
 
-    def _structure_message(self, name: str, steps: Step) -> str:
-        came = [keystr(path) for path, _ in tree_leaves_with_path(steps)]
+    def _structure_message(self, name: str, steps: Any) -> str:
+        came = _by_path(steps)
         causes = [f"{name}{path} is missing" for path in self._paths if path not in came]
         causes += [f"{name}{path} is unexpected" for path in came if path not in self._paths]
-        for field, expected in vars(self.step).items():
-            structures: Any = (
-                jax.tree.structure(expected),
-                jax.tree.structure(getattr(steps, field)),
-            )
+        parts = {name: (self.example, steps)}
+        if not self.holds_items:
+            parts = {f"{name}.{k}": (v, getattr(steps, k)) for k, v in vars(self.example).items()}
+        for part, trees in parts.items():
+            structures: Any = [jax.tree.structure(tree) for tree in trees]
             if not causes and structures[0] != structures[1]:
-                causes.append(f"{name}.{field} should be {structures[0]}, got {structures[1]}")
+                causes.append(f"{part} should be {structures[0]}, got {structures[1]}")
         return (
             f"{name} does not have the example's structure: {'; '.join(causes)}. "
             "Pass the same keys and containers as in the example given to init."
         )
+
+
+def index_axes(shape: tuple[int, ...]) -> dict[str, int]:
+    return {f"index.shape[{axis}]": size for axis, size in enumerate(shape)}
 
 
 def conform_mask(mask: Any, axes: dict[str, int]) -> Any:
@@ -120,6 +162,14 @@ def summary(tree: PyTree) -> str:
 
 class _Verbatim(str):
     __repr__ = str.__str__
+
+
+def _by_path(tree: PyTree) -> dict[str, Any]:
+    return {keystr(path): leaf for path, leaf in tree_leaves_with_path(tree)}
+
+
+def _describe_example(example: PyTree) -> PyTree:
+    return jax.tree.map_with_path(lambda at, leaf: _describe(f"example{keystr(at)}", leaf), example)
 
 
 def _describe(name: str, value: Any) -> jax.ShapeDtypeStruct:

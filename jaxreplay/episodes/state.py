@@ -3,9 +3,11 @@
 Each env has three rings. `rows` has one slot for each step. `observations` has one for each
 step and one more for each episode, so that an episode's observations lie one after another.
 `episodes` says where each episode ends. A row names its episode, and everything else about a
-step follows from how many steps and episodes ago it was written.
+step follows from how many steps and episodes ago it was written. A buffer of plain items keeps
+them in `rows`, and nothing in the other two.
 """
 
+import dataclasses
 import math
 from typing import Any
 
@@ -17,13 +19,26 @@ from jaxreplay.arguments import check_type, positive_int, scalar
 from jaxreplay.episodes.describe import describe
 from jaxreplay.episodes.records import Cursor, Extent, Row, episode_slot_of
 from jaxreplay.episodes.schema import Schema
+from jaxreplay.episodes.starts import Starts
 from jaxreplay.pytrees import is_concrete, record, static
-from jaxreplay.step import Step
 from jaxreplay.storage.ring import Ring
+from jaxreplay.storage.sum_tree import SumTree
 
 # Slots and sizes are int32, and a row's tag spends two bits on flags.
 MAX_ENV_CAPACITY = 2**29
 MAX_CAPACITY = 2**31 - 1
+
+
+@record
+class Priorities:
+    tree: SumTree
+    """The mass of each slot of `State.rows`."""
+    alpha: Array
+    epsilon: Array
+    largest: Array
+    skipped: Array
+    starts: Starts = static()
+    """The transitions that have a mass."""
 
 
 @record
@@ -34,8 +49,47 @@ class State:
     observations: Ring
     episodes: Ring
     cursor: Cursor
+    priorities: Priorities | None
     schema: Schema = static()
     mean_episode_length: float | None = static()
+
+    @classmethod
+    def empty(
+        cls, schema: Schema, capacity: int, mean_episode_length: float | None = None
+    ) -> "State":
+        envs = schema.num_envs or 1
+        slots, observation_slots = ring_sizes(capacity, envs, mean_episode_length)
+        row, obs, extent = schema.example, None, None
+        if not schema.holds_items:
+            signed: Any = jax.ShapeDtypeStruct((), jnp.int32)
+            unsigned: Any = jax.ShapeDtypeStruct((), jnp.uint32)
+            step = schema.example
+            row = Row(signed, step.reward, step.action, step.extras)
+            obs, extent = step.obs, Extent(unsigned, signed)
+        return cls(
+            rows=Ring.zeros(row, envs, slots),
+            observations=Ring.zeros(obs, envs, observation_slots),
+            episodes=Ring.zeros(extent, envs, slots),
+            cursor=Cursor._make(
+                jnp.zeros(envs, jnp.uint32 if name in ("serial", "era") else jnp.int32)
+                for name in Cursor._fields
+            ),
+            priorities=None,
+            schema=schema,
+            mean_episode_length=mean_episode_length,
+        )
+
+    def with_priorities(self, alpha: Any, epsilon: Any, starts: Starts) -> "State":
+        """This state, which must be empty, with priorities."""
+        priorities = Priorities(
+            tree=SumTree.of(jnp.zeros((self.rows.envs, self.rows.slots), jnp.float32)),
+            alpha=jnp.array(alpha, jnp.float32),
+            epsilon=jnp.array(epsilon, jnp.float32),
+            largest=jnp.ones((), jnp.float32),
+            skipped=jnp.zeros((), jnp.uint32),
+            starts=starts,
+        )
+        return dataclasses.replace(self, priorities=priorities)
 
     @property
     def num_envs(self) -> int | None:
@@ -55,8 +109,40 @@ class State:
         """How often an episode was cut because `obs` was not the previous `next_obs`."""
         return self.cursor.unflagged_resets.sum(-1, dtype=jnp.int32)
 
+    @property
+    def skipped_priorities(self) -> Array:
+        """How many errors `update_priorities` has skipped because they were not finite."""
+        if self.priorities is None:
+            return jnp.zeros(self.cursor.size.shape[:-1], jnp.uint32)
+        # A copy, which outlives the next donating write.
+        return self.priorities.skipped.copy()
+
+    @property
+    def holds_items(self) -> bool:
+        return self.schema.holds_items
+
+    @property
+    def evicts_early(self) -> bool:
+        """Whether short episodes can use up the room for observations."""
+        return self.observations.slots < 2 * self.rows.slots
+
+    def check_has_episodes(self) -> None:
+        if self.holds_items:
+            raise ValueError(
+                "This needs steps and episodes, but the buffer holds plain items. Read it with "
+                "jaxreplay.Items, or make it with jaxreplay.init."
+            )
+
+    def episodes_held(self) -> Array:
+        """How many episodes each env holds, whole or in part."""
+        cursor = self.cursor
+        env = jnp.arange(len(cursor.size), dtype=jnp.int32)
+        later = self.episodes_ago(env, jnp.maximum(cursor.size - 1, 0), cursor)
+        return jnp.where(cursor.size > 0, later + 1, 0)
+
     def episodes_ago(self, env: Array, ago: Array, cursor: Cursor) -> Array:
         """How many episodes `env` has started since the step written `ago` steps back."""
+        self.check_has_episodes()
         tag = self.rows.read_first(env, self.rows.behind(cursor.row_slot, ago))
         return self.episodes.behind(cursor.episode_slot, episode_slot_of(tag))
 
@@ -68,47 +154,6 @@ class State:
 
     def __repr__(self) -> str:
         return describe(self)
-
-
-def init(
-    example: Step,
-    capacity: int,
-    *,
-    num_envs: int | None = None,
-    mean_episode_length: float | None = None,
-) -> State:
-    """Makes an empty buffer.
-
-    Args:
-        example: One step of one env, with no batch axis. Only shapes and dtypes are used.
-        capacity: In transitions. Each env keeps its newest `ceil(capacity / num_envs)`.
-        num_envs: The length of the env axis of added steps; with `None` they have none.
-        mean_episode_length: Reserves room for one final observation every so many steps, and
-            not for one every step. If episodes run shorter, the oldest transitions leave early.
-
-    >>> import jaxreplay as jrp
-    >>> example = jrp.Step(jnp.zeros(3), 0, 0.0, jnp.zeros(3), False, False)
-    >>> jrp.init(example, capacity=1000, num_envs=8).capacity
-    1000
-    """
-    num_envs = None if num_envs is None else positive_int("num_envs", num_envs)
-    schema = Schema.of(example, num_envs)
-    envs = num_envs or 1
-    slots, observation_slots = ring_sizes(capacity, envs, mean_episode_length)
-    step = schema.step
-    signed: Any = jax.ShapeDtypeStruct((), jnp.int32)
-    unsigned: Any = jax.ShapeDtypeStruct((), jnp.uint32)
-    return State(
-        rows=Ring.zeros(Row(signed, step.reward, step.action, step.extras), envs, slots),
-        observations=Ring.zeros(step.obs, envs, observation_slots),
-        episodes=Ring.zeros(Extent(unsigned, signed), envs, slots),
-        cursor=Cursor._make(
-            jnp.zeros(envs, jnp.uint32 if name in ("serial", "era") else jnp.int32)
-            for name in Cursor._fields
-        ),
-        schema=schema,
-        mean_episode_length=mean_episode_length,
-    )
 
 
 def ring_sizes(capacity: int, envs: int, mean_episode_length: float | None) -> tuple[int, int]:

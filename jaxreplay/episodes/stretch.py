@@ -1,10 +1,11 @@
-"""A run of consecutive transitions in each env, numbered through from 0."""
+"""A run of evenly spaced transitions in each env, numbered through from 0."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay import randomness
 from jaxreplay.episodes.index import Place
 from jaxreplay.episodes.state import State
 from jaxreplay.storage.gather import computed_once, take
@@ -14,10 +15,16 @@ class Stretch(NamedTuple):
     counts: Array
     skipped: Array
     """How many newer transitions each env has."""
+    stride: int = 1
 
     @classmethod
     def held(cls, state: State) -> "Stretch":
         return cls(state.cursor.size, jnp.zeros_like(state.cursor.size))
+
+    @property
+    def stretch(self) -> "Stretch":
+        """As for scattered starts, the stretch that they all lie in."""
+        return self
 
     @property
     def total(self) -> Array:
@@ -39,12 +46,16 @@ class Stretch(NamedTuple):
         # Both give the same answer, and envs usually advance together.
         evenly_filled = (counts == counts[0]).all() & (counts[0] > 0)
         env, ago = computed_once(lax.cond(evenly_filled, by_division, by_search))
-        return Place(
-            env, ago + take(self.skipped, env), jnp.broadcast_to(self.total > 0, env.shape)
-        )
+        # An empty stretch may skip more than a ring holds.
+        ago = jnp.where(self.total > 0, ago * self.stride + take(self.skipped, env), 0)
+        return Place(env, ago, jnp.broadcast_to(self.total > 0, env.shape))
+
+    def draw(self, key: Array, shape: tuple[int, ...]) -> Place:
+        """Uniform draws."""
+        return self.at(randomness.below(randomness.split(key, shape), self.total))
 
     def restrict(self, place: Place) -> Place:
         """`place`, invalid where it lies outside."""
-        ago = place.ago - take(self.skipped, place.env)
-        inside = (ago >= 0) & (ago < take(self.counts, place.env))
+        rank, remainder = jnp.divmod(place.ago - take(self.skipped, place.env), self.stride)
+        inside = (remainder == 0) & (rank >= 0) & (rank < take(self.counts, place.env))
         return Place(place.env, place.ago, place.valid & inside)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,18 +11,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay.episodes.append import append
+from jaxreplay.episodes.append import append_rows, append_steps
+from jaxreplay.episodes.masses import after_write
 from jaxreplay.episodes.schema import Schema, conform_mask
 from jaxreplay.episodes.state import State, check_state
-from jaxreplay.pytrees import is_concrete
+from jaxreplay.pytrees import PyTree, is_concrete
 from jaxreplay.step import Step
 
 _LARGE_STATE_BYTES = 2**24
 _warned_about: set[tuple[Schema, int]] = set()
 
 
-def add(state: State, step: Step, *, mask: Any = None, donate: bool = False) -> State:
-    """Appends one step to each env.
+def add(state: State, step: Step | PyTree, *, mask: Any = None, donate: bool = False) -> State:
+    """Appends one step to each env, or in a buffer of items one item.
 
     Args:
         step: Leaves of shape `[num_envs, ...]`, or with no env axis if `num_envs` is `None`.
@@ -34,31 +36,38 @@ def add(state: State, step: Step, *, mask: Any = None, donate: bool = False) -> 
     1
     """
     check_state(state)
-    return _write(_append, state, state.schema.conform("step", step, mask, timed=False), donate)
+    return write(_append, state, state.schema.conform(step, mask, timed=False), donate)
 
 
-def extend(state: State, steps: Step, *, mask: Any = None, donate: bool = False) -> State:
+def extend(state: State, steps: Step | PyTree, *, mask: Any = None, donate: bool = False) -> State:
     """Equals one `add` for each entry of a leading time axis, on `steps` and on `mask`."""
     check_state(state)
-    return _write(_append, state, state.schema.conform("steps", steps, mask, timed=True), donate)
+    return write(_append, state, state.schema.conform(steps, mask, timed=True), donate)
 
 
 def end_episode(state: State, mask: Any = None, *, donate: bool = False) -> State:
     """Closes the open episode of every env, or of those in `mask`, as truncated."""
     check_state(state)
-    return _write(_close, state, (conform_mask(mask, state.schema.axes),), donate)
+    state.check_has_episodes()
+    return write(_close, state, (conform_mask(mask, state.schema.axes),), donate)
 
 
-def _append(state: State, steps: Step, mask: Array | None) -> State:
-    given, envs = steps.terminated.ndim, state.num_envs or 1
-    block = (steps.terminated.size // envs, envs)
+def _append(state: State, steps: Any, mask: Array | None) -> State:
+    leaf, envs = jax.tree.leaves(steps)[0], state.num_envs or 1
+    given = leaf.ndim - state.schema.leaves[0].ndim
+    block = (math.prod(leaf.shape[:given]) // envs, envs)
+    if block[0] == 0:
+        return state
     mask = jnp.ones(block, bool) if mask is None else mask.reshape(block)
-    return append(state, jax.tree.map(lambda x: x.reshape(block + x.shape[given:]), steps), mask)
+    steps = jax.tree.map(lambda x: x.reshape(block + x.shape[given:]), steps)
+    append: Any = append_rows if state.holds_items else append_steps
+    return after_write(state, append(state, steps, mask), time=block[0])
 
 
 def _close(state: State, mask: Array | None) -> State:
     open_length = jnp.where(True if mask is None else mask, 0, state.cursor.open_length)
-    return dataclasses.replace(state, cursor=state.cursor._replace(open_length=open_length))
+    closed = dataclasses.replace(state, cursor=state.cursor._replace(open_length=open_length))
+    return after_write(state, closed, time=0)
 
 
 @functools.cache
@@ -66,9 +75,10 @@ def _compiled(update: Callable[..., State], donate: bool) -> Callable[..., State
     return jax.jit(update, donate_argnums=0 if donate else ())
 
 
-def _write(
+def write(
     update: Callable[..., State], state: State, arguments: tuple[Any, ...], donate: bool
 ) -> State:
+    """Runs `update(state, *arguments)` compiled. The arguments must have been checked."""
     updated = _compiled(update, donate)(state, *arguments)
     if not donate and is_concrete(updated.cursor) and state.nbytes > _LARGE_STATE_BYTES:
         buffer = (state.schema, state.capacity)

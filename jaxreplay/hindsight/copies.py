@@ -24,6 +24,7 @@ def newest_episode(state: State, max_length: int) -> Index:
     A shorter episode is padded at the end with indices that name nothing.
     """
     check_state(state)
+    state.check_has_episodes()
     return _newest_episode(state, positive_int("max_length", max_length))
 
 

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay import draws, randomness
+from jaxreplay import randomness
 from jaxreplay.arguments import check_key, check_type
+from jaxreplay.episodes.eligibility import eligible
 from jaxreplay.episodes.index import Place
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
@@ -62,7 +63,7 @@ def _relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> B
         return select(computed_once(chosen & place.valid & there.valid), new, row)
 
     shape = batch.index.shape
-    places = draws.eligible(state, batch.view.history).restrict(Place.find(state, batch.index))
+    places = eligible(state, history=batch.view.history).restrict(Place.find(state, batch.index))
     strategies = for_each_row(hindsight.strategy, shape)
     coin_keys = randomness.split(key, shape, randomness.COINS)
     goal_keys = randomness.split(key, shape, randomness.GOALS)
@@ -93,6 +94,12 @@ class _UnderGoal(Reader):
 
     def step(self, offset: Any = 0) -> Step:
         return self._each(step_under, offset)(self._stored.step(self._clamp(offset)))
+
+    def later(self, steps: Any) -> Reader:
+        raise ValueError(
+            "Rows that cross episodes cannot be relabeled, since a goal belongs to one episode. "
+            'Use boundary="pad" or "inside".'
+        )
 
     def _each(self, under: Callable[..., Any], offset: Any) -> Callable[[Any], Any]:
         function: Callable[[Any], Any] = functools.partial(under, self._task, self._goal)

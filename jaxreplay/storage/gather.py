@@ -1,6 +1,6 @@
-"""Random reads from a column. This is where sampling spends its time."""
+"""Random access to a column. This is where sampling spends its time."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,8 @@ from jax import Array, lax
 from jaxreplay.storage.packing import as_bits
 
 T = TypeVar("T")
+
+DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
 _CACHE_BYTES = 2**19
 _CACHE_LINE_BYTES = 64
@@ -21,6 +23,14 @@ _MAX_PREFETCHED_ITEM_BYTES = 4096
 def take(array: Array, *index: Array | int) -> Array:
     """`array[index]` without the bounds handling, which costs as much as a small read."""
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def dropped_unless(condition: Array, index: Array) -> Array:
+    """An index that a write with the options `DROP` skips where `condition` is false.
+
+    Unlike selecting between old and new, that stays in place under vmap.
+    """
+    return jnp.where(condition, index, jnp.iinfo(jnp.int32).max)
 
 
 def gather(column: Array, outer: Array, inner: Array) -> Array:

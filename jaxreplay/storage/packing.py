@@ -74,6 +74,13 @@ class Packing:
                 start += leaf.size
         return self.treedef.unflatten(values[i] for i in range(len(values)))
 
+    def pack_leaf(self, position: int, values: Array, count: int) -> tuple[int, int, Array]:
+        """The column of one leaf, where it starts there, and its `[count, size]` words."""
+        column = next(i for i, c in enumerate(self._columns) if position in c.leaves)
+        dtype, leaves = self._columns[column]
+        start = sum(self.leaves[i].size for i in leaves if i < position)
+        return column, start, _reinterpret(values, dtype).reshape(count, self.leaves[position].size)
+
     def pack_first(self, leaf: Array) -> Array:
         return _reinterpret(leaf, self._columns[0].dtype)
 

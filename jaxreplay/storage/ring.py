@@ -1,14 +1,14 @@
 """A fixed number of slots for each env, each holding one pytree."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.pytrees import PyTree, record, static
-from jaxreplay.storage.gather import gather, take
+from jaxreplay.storage.gather import DROP, dropped_unless, gather, take
 from jaxreplay.storage.packing import Packing
 
 T = TypeVar("T")
@@ -67,14 +67,24 @@ class Ring:
     def write(self, slot: Array, items: PyTree, *, where: Array) -> "Ring":
         """Writes `items[..., env]` to `slot[..., env]`. The slots written must be distinct."""
         env = lax.broadcasted_iota(jnp.int32, slot.shape, slot.ndim - 1)
-        # Dropping a write, unlike selecting between old and new, stays in place under vmap.
-        slot = jnp.where(where, slot, jnp.iinfo(jnp.int32).max)
-        at = self._at(env.ravel(), slot.ravel())
+        at = self._at(env.ravel(), dropped_unless(where, slot).ravel())
         columns = tuple(
-            column.at[at].set(new, mode="drop", wrap_negative_indices=False)
+            column.at[at].set(new, **DROP)
             for column, new in zip(self.columns, self.packing.pack(items, slot.size), strict=True)
         )
         return dataclasses.replace(self, columns=columns)
+
+    def overwrite(
+        self, env: Array, slot: Array, leaves: Sequence[Array | None], *, where: Array
+    ) -> "Ring":
+        """Replaces the last `leaves` of the items in distinct places; None keeps a leaf."""
+        at, columns = self._at(env, dropped_unless(where, slot)), list(self.columns)
+        for position, values in enumerate(leaves, len(self.packing.leaves) - len(leaves)):
+            if values is not None:
+                column, start, words = self.packing.pack_leaf(position, values, len(slot))
+                span = slice(start, start + words.shape[1])
+                columns[column] = columns[column].at[*at, span].set(words, **DROP)
+        return dataclasses.replace(self, columns=tuple(columns))
 
     def _grid(self, slots: int) -> tuple[Array, Array]:
         """The env and the slot of every place in a column."""

@@ -7,8 +7,10 @@ from typing import Any, Generic, TypeVar
 import jax
 from jax import Array
 
+from jaxreplay.arguments import check_pytree, check_type
 from jaxreplay.episodes.index import Index
 from jaxreplay.episodes.reader import Reader
+from jaxreplay.episodes.starts import Starts
 from jaxreplay.pytrees import PyTree, record, without_weak_type
 
 # Views leave these fields out; `sample` and `get` fill them in.
@@ -21,7 +23,7 @@ class Batch:
 
     Attributes:
         index: The transition that each row was read around.
-        weight: The importance weight: 1, or 0 for an invalid row.
+        weight: The importance weight: 1 unless the draw was prioritized, and 0 for an invalid row.
         probability: The chance that one draw picks this transition.
         valid: False where the row could not be filled. Such a row holds zeros.
         relabeled: Whether `relabel` gave the row a new goal.
@@ -57,15 +59,27 @@ class View(abc.ABC, Generic[BatchT]):
         lookahead: How many later steps a row waits for, unless its episode ends sooner.
         span: The most steps that a row covers, from the drawn one on. Hindsight looks that far for
             a step at which the new goal ends the episode.
+        starts: Which transitions a row may start at.
     """
 
     history: Any = 0
     lookahead: Any = None
     span: Any = None
+    starts: Any = Starts()
 
     @abc.abstractmethod
     def read(self, reader: Reader) -> PyTree:
         """One row, with no batch axis: any pytree, which becomes `batch.data`."""
+
+
+def check_view(view: View[Any]) -> None:
+    check_type("view", view, View, "Pass one such as jaxreplay.Transitions().")
+    check_pytree("view", view)
+    if any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(view)):
+        raise ValueError(
+            "view must have scalar settings, but holds an array. Use jax.vmap to sweep a setting, "
+            "and pass the view itself in place of batch.view."
+        )
 
 
 def read_row(view: View[BatchT], reader: Reader) -> BatchT:

@@ -1,0 +1,65 @@
+"""Empty buffers."""
+
+from jaxreplay.arguments import check_type
+from jaxreplay.episodes.schema import Schema
+from jaxreplay.episodes.starts import Starts
+from jaxreplay.episodes.state import State
+from jaxreplay.priorities import Priority
+from jaxreplay.pytrees import PyTree
+from jaxreplay.step import Step
+
+
+def init(
+    example: Step,
+    capacity: int,
+    *,
+    num_envs: int | None = None,
+    priority: Priority | None = None,
+    mean_episode_length: float | None = None,
+) -> State:
+    """Makes an empty buffer.
+
+    Args:
+        example: One step of one env, with no batch axis. Only shapes and dtypes are used.
+        capacity: In transitions. Each env keeps its newest `ceil(capacity / num_envs)`.
+        num_envs: The length of the env axis of added steps; with `None` they have none.
+        priority: Makes draws prioritized.
+        mean_episode_length: Reserves room for one final observation every so many steps, and
+            not for one every step. If episodes run shorter, the oldest transitions leave early.
+
+    >>> import jax.numpy as jnp, jaxreplay as jrp
+    >>> example = jrp.Step(jnp.zeros(3), 0, 0.0, jnp.zeros(3), False, False)
+    >>> jrp.init(example, capacity=1000, num_envs=8).capacity
+    1000
+    """
+    state = State.empty(Schema.of_steps(example, num_envs), capacity, mean_episode_length)
+    return _with_priority(state, priority)
+
+
+def init_items(
+    example: PyTree,
+    capacity: int,
+    *,
+    num_envs: int | None = None,
+    priority: Priority | None = None,
+) -> State:
+    """Makes an empty buffer of plain items: any pytrees, with no episodes.
+
+    The arguments are those of `init`. `add` and `extend` then take items in place of steps.
+
+    >>> import jax, jaxreplay as jrp
+    >>> state = jrp.extend(jrp.init_items({"score": 0}, capacity=100), {"score": [7, 7, 7]})
+    >>> jrp.sample(state, jax.random.key(0), 2).data["score"].tolist()
+    [7, 7]
+    """
+    return _with_priority(State.empty(Schema.of_items(example, num_envs), capacity), priority)
+
+
+def _with_priority(state: State, priority: Priority | None) -> State:
+    if priority is None:
+        return state
+    check_type("priority", priority, Priority, "Pass jaxreplay.Priority(alpha=0.6).")
+    starts = Starts() if priority.view is None else priority.view.starts.gaps
+    if starts != Starts() and not starts.cross:
+        state.check_has_episodes()
+    return state.with_priorities(priority.alpha, priority.epsilon, starts)
