@@ -1,0 +1,96 @@
+"""Sizing a state for a dataset, and writing the dataset into it."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreplay.arguments import positive_int, scalar
+from jaxreplay.datasets.blocks import block_rows, regroup, take, with_progress
+from jaxreplay.episodes.index import locate
+from jaxreplay.episodes.state import State, init
+from jaxreplay.episodes.writing import extend
+from jaxreplay.sampling import get
+from jaxreplay.step import Step
+
+
+def fill(
+    episode_lengths: np.ndarray,
+    pieces: Iterable[Step],
+    spare_capacity: int,
+    *,
+    num_envs: int | None = None,
+    mean_episode_length: float | None = None,
+    **options: Any,
+) -> State:
+    """A state that holds `pieces`, which together are closed episodes of the given lengths."""
+    if "capacity" in options:
+        raise TypeError("The dataset sets the capacity. Pass spare_capacity for further room.")
+    if not (total := int(episode_lengths.sum())):
+        raise ValueError("The dataset holds no transition: no row has a next observation.")
+    boundaries = np.concatenate([[0], episode_lengths.cumsum()])
+    envs = 1 if num_envs is None else positive_int("num_envs", num_envs)
+    # Each env gets a run of whole episodes, which starts at the first boundary in its share.
+    first_episodes = np.searchsorted(boundaries, np.arange(envs + 1) * total / envs)
+    cuts = boundaries[first_episodes]
+
+    pieces = (piece for piece in pieces if len(piece.reward))
+    first = next(pieces)
+    size = min(total, block_rows(first))
+    blocks = regroup(itertools.chain([first], pieces), size)
+    block, mask = next(blocks)
+    blocks = itertools.chain([(block, mask)], blocks)
+    example = dataclasses.replace(take(block, 0), next_obs=take(block.obs, 0))
+
+    room = _room(np.diff(cuts), np.diff(first_episodes), spare_capacity, mean_episode_length)
+    state = init(example, num_envs=num_envs, **room, **options)
+    if num_envs is None:
+        return _write(state, blocks, "Importing", math.ceil(total / size))
+    # Files are read in order, but a write needs steps of every env: go through a single stream.
+    stream = init(example, total, mean_episode_length=total / len(episode_lengths))
+    stream = _write(stream, blocks, "Importing", math.ceil(total / size))
+    time = math.ceil(size / envs)
+    count = math.ceil(np.diff(cuts).max() / time)
+    return _write(state, _side_by_side(stream, cuts, time, count), "Sharing out", count)
+
+
+def _room(
+    steps: np.ndarray, episodes: np.ndarray, spare_capacity: int, online_length: float | None
+) -> dict[str, Any]:
+    """`init`'s sizes for envs that hold so many steps and episodes, and then the spare ones."""
+    envs = len(steps)
+    spare = 0 if spare_capacity == 0 else positive_int("spare_capacity", spare_capacity)
+    spare = math.ceil(spare / envs)
+    slots = int(steps.max()) + spare
+    if online_length is None:
+        final_observations = int(episodes.max()) + spare
+    elif scalar("mean_episode_length", online_length) >= 1:
+        mixed = int(episodes.max()) + math.ceil(spare / online_length)
+        final_observations = max(mixed, math.ceil(slots / online_length))
+    else:
+        raise ValueError(f"mean_episode_length must be at least 1, got {online_length}.")
+    return {"capacity": slots * envs, "mean_episode_length": slots / final_observations}
+
+
+def _side_by_side(
+    stream: State, cuts: np.ndarray, time: int, count: int
+) -> Iterator[tuple[Step, np.ndarray]]:
+    """Blocks of `[time, envs]` steps, in which env i runs from `cuts[i]` to `cuts[i + 1]`."""
+    for offsets in np.arange(count * time).reshape(count, time, 1):
+        position = cuts[:-1] + offsets
+        batch = get(stream, locate(stream, position))
+        fields = (getattr(batch, field.name) for field in dataclasses.fields(Step))
+        yield Step(*fields), position < cuts[1:]
+
+
+def _write(
+    state: State, blocks: Iterable[tuple[Step, np.ndarray]], description: str, count: int
+) -> State:
+    for steps, mask in with_progress(blocks, description, count):
+        # The previous write overlaps this read, and waiting for it keeps blocks from piling up.
+        state = extend(jax.block_until_ready(state), steps, mask=mask, donate=True)
+    return jax.block_until_ready(state)
