@@ -25,7 +25,7 @@ from jaxreplay import State, datasets
 EPISODES, LENGTH, OBS, ACTION = 1000, 1000, 17, 6
 
 
-def episodes() -> list[dict[str, Any]]:
+def episodes(count: int = EPISODES) -> list[dict[str, Any]]:
     rng = np.random.default_rng(0)
     return [
         {
@@ -35,7 +35,7 @@ def episodes() -> list[dict[str, Any]]:
             "terminations": np.zeros(LENGTH, bool),
             "truncations": np.arange(LENGTH) == LENGTH - 1,
         }
-        for _ in range(EPISODES)
+        for _ in range(count)
     ]
 
 
@@ -96,6 +96,7 @@ def main() -> None:
             ("OGBench npz", datasets.from_ogbench, folder / "ogbench.npz"),
             ("Minari HDF5", datasets.from_minari, "benchmark-v0"),
             ("Episodes in memory", datasets.from_episodes, episodes),
+            ("One episode: compilation", datasets.from_episodes, functools.partial(episodes, 1)),
         ]:
             print(f"| {label} | {in_fresh_process(measure, importer, source)} |", flush=True)
 
