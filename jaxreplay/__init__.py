@@ -1,6 +1,6 @@
 """A replay buffer for JAX that knows where episodes end."""
 
-from jaxreplay import goals
+from jaxreplay import datasets, goals
 from jaxreplay.creation import init, init_items
 from jaxreplay.episodes.extras import update_extras
 from jaxreplay.episodes.index import Index, locate
@@ -9,6 +9,8 @@ from jaxreplay.episodes.resize import resize
 from jaxreplay.episodes.starts import Starts
 from jaxreplay.episodes.state import State, size
 from jaxreplay.episodes.writing import add, end_episode, extend
+from jaxreplay.files.loading import load
+from jaxreplay.files.saving import save
 from jaxreplay.goal_sampling import Goals, sample_goals
 from jaxreplay.hindsight.copies import newest_episode, with_relabeled_copies
 from jaxreplay.hindsight.relabel import relabel
@@ -45,12 +47,14 @@ __all__ = [
     "View",
     "add",
     "can_sample",
+    "datasets",
     "end_episode",
     "extend",
     "get",
     "goals",
     "init",
     "init_items",
+    "load",
     "locate",
     "newest_episode",
     "relabel",
@@ -58,6 +62,7 @@ __all__ = [
     "returns_to_go",
     "sample",
     "sample_goals",
+    "save",
     "settings",
     "size",
     "static",

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from jaxreplay.arguments import positive_int, scalar
+from jaxreplay.creation import init
 from jaxreplay.datasets.blocks import block_rows, regroup, take, with_progress
 from jaxreplay.episodes.index import locate
-from jaxreplay.episodes.state import State, init
+from jaxreplay.episodes.state import State
 from jaxreplay.episodes.writing import extend
 from jaxreplay.sampling import get
 from jaxreplay.step import Step

@@ -11,9 +11,9 @@ from jaxreplay.arguments import check_type
 from jaxreplay.datasets.fields import Fields, extra_keys
 from jaxreplay.datasets.filling import fill
 from jaxreplay.datasets.jumps import refuse_jumps
-from jaxreplay.datasets.npz import open_npz
 from jaxreplay.datasets.rows import Rows, report_skipped
 from jaxreplay.episodes.state import State
+from jaxreplay.npz import open_npz
 from jaxreplay.step import Step
 
 

@@ -20,7 +20,7 @@ def describe(state: State) -> str:
     facts = [f"capacity={state.capacity}", f"num_envs={state.num_envs}"]
     leaves = jax.tree.leaves(state)
     # A tree map can put anything in a state's leaves.
-    if leaves and all(isinstance(leaf, Array | np.ndarray) and leaf.ndim for leaf in leaves):
+    if leaves and all(isinstance(x, Array | np.ndarray) for x in leaves) and state.cursor.size.ndim:
         facts = [*_contents(state), *facts, f"bytes={state.nbytes:_}"]
     example = state.schema.example
     names = ("obs", "action", "reward", "extras")
@@ -35,7 +35,7 @@ def _contents(state: State) -> list[str]:
         return ["traced"]
     if state.is_donated:
         return ["donated"]
-    stack = state.cursor.size.shape[:-1]
+    stack = state.stack_shape
     count: Any = _count
     for _ in stack:
         count = jax.vmap(count)

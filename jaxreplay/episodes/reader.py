@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxreplay.arguments import integers
 from jaxreplay.episodes.index import Index, Place, cursor_of
+from jaxreplay.episodes.records import flags_of
 from jaxreplay.episodes.state import State
 from jaxreplay.episodes.stretch import Stretch
 from jaxreplay.pytrees import PyTree
@@ -60,15 +61,16 @@ class Reader:
         self._state.check_has_episodes()
         offset = self._clamp(offset)
         row = self._row(offset)
+        terminated, truncated = flags_of(row.tag)
         # An episode that was closed without a flag ends in a truncation.
-        cut = self.finished & (offset == self.steps_after) & ~row.terminated
+        cut = self.finished & (offset == self.steps_after) & ~terminated
         return Step(
             obs=self.obs(offset),
             action=row.action,
             reward=row.reward,
             next_obs=self.obs(offset + 1),
-            terminated=row.terminated,
-            truncated=row.truncated | cut,
+            terminated=terminated,
+            truncated=truncated | cut,
             extras=row.extras,
         )
 

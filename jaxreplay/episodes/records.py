@@ -1,8 +1,7 @@
 """What a state keeps for each step, each episode and each env."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay.pytrees import PyTree
@@ -24,24 +23,21 @@ class Row(NamedTuple):
 
     @classmethod
     def of(cls, step: Step, episode_slot: Array) -> "Row":
-        flags = step.terminated.astype(jnp.int32) << 1 | step.truncated.astype(jnp.int32)
-        return cls(with_episode_slot(flags, episode_slot), step.reward, step.action, step.extras)
+        tag = tag_of(episode_slot, step.terminated, step.truncated)
+        return cls(tag, step.reward, step.action, step.extras)
 
-    @property
-    def terminated(self) -> Array:
-        return (self.tag & 2) != 0
 
-    @property
-    def truncated(self) -> Array:
-        return (self.tag & 1) != 0
+def tag_of(episode_slot: Any, terminated: Any, truncated: Any) -> Any:
+    return episode_slot << 2 | terminated.astype("int32") << 1 | truncated.astype("int32")
+
+
+def flags_of(tag: Any) -> tuple[Any, Any]:
+    """`terminated` and `truncated`."""
+    return (tag & 2) != 0, (tag & 1) != 0
 
 
 def episode_slot_of(tag: Array) -> Array:
     return tag >> 2
-
-
-def with_episode_slot(tag: Array, episode_slot: Array) -> Array:
-    return episode_slot << 2 | tag & 3
 
 
 class Extent(NamedTuple):

@@ -10,7 +10,7 @@ from jax import Array
 from jaxreplay.episodes.append import evict_overwritten
 from jaxreplay.episodes.index import Place
 from jaxreplay.episodes.masses import masses_at
-from jaxreplay.episodes.records import episode_slot_of, with_episode_slot
+from jaxreplay.episodes.records import episode_slot_of, flags_of, tag_of
 from jaxreplay.episodes.state import State, check_state, ring_sizes
 from jaxreplay.storage.gather import take
 from jaxreplay.storage.sum_tree import SumTree
@@ -37,7 +37,7 @@ def _resize(state: State, slots: int, observation_slots: int) -> State:
 
     def retag(env: Array, tag: Array) -> Array:
         episodes_ago = state.episodes.behind(take(old.episode_slot, env), episode_slot_of(tag))
-        return with_episode_slot(tag, jnp.maximum(slots - 1 - episodes_ago, 0))
+        return tag_of(jnp.maximum(slots - 1 - episodes_ago, 0), *flags_of(tag))
 
     rows = state.rows.resized(slots, newest=old.row_slot)
     resized = dataclasses.replace(

@@ -40,6 +40,8 @@ class Priorities:
     starts: Starts = static()
     """The transitions that have a mass."""
 
+    NUMBERS = ("alpha", "epsilon", "largest", "skipped")
+
 
 @record
 class State:
@@ -76,7 +78,7 @@ class State:
             ),
             priorities=None,
             schema=schema,
-            mean_episode_length=mean_episode_length,
+            mean_episode_length=mean_episode_length and float(mean_episode_length),
         )
 
     def with_priorities(self, alpha: Any, epsilon: Any, starts: Starts) -> "State":
@@ -101,6 +103,11 @@ class State:
         return self.rows.slots * (self.num_envs or 1)
 
     @property
+    def stack_shape(self) -> tuple[int, ...]:
+        """The leading axes that `vmap` has added, if this is a stack of buffers."""
+        return self.cursor.size.shape[:-1]
+
+    @property
     def nbytes(self) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
@@ -113,7 +120,7 @@ class State:
     def skipped_priorities(self) -> Array:
         """How many errors `update_priorities` has skipped because they were not finite."""
         if self.priorities is None:
-            return jnp.zeros(self.cursor.size.shape[:-1], jnp.uint32)
+            return jnp.zeros(self.stack_shape, jnp.uint32)
         # A copy, which outlives the next donating write.
         return self.priorities.skipped.copy()
 
@@ -182,12 +189,12 @@ def _size(sizes: Array) -> Array:
     return sizes.sum(dtype=jnp.int32)
 
 
-def check_state(state: State) -> None:
+def check_state(state: State, *, may_be_stack: bool = False) -> None:
     check_type("state", state, State, "It comes first, from jaxreplay.init or the latest write.")
     if state.is_donated:
         raise ValueError("state was donated to an earlier call. Use the state that call returned.")
-    if state.cursor.size.ndim != 1:
+    if state.stack_shape and not may_be_stack:
         raise ValueError(
-            f"state is a stack of {state.cursor.size.shape[:-1]} buffers. Call this function "
+            f"state is a stack of {state.stack_shape} buffers. Call this function "
             "under jax.vmap, or pick one with jax.tree.map(lambda leaf: leaf[i], state)."
         )

@@ -31,6 +31,10 @@ class Ring:
         packing = Packing.of(item)
         return cls(packing.zeros(_order(envs, envs, _padded(envs, slots))), packing, envs, slots)
 
+    @property
+    def item_bytes(self) -> int:
+        return sum(column.shape[-1] * column.dtype.itemsize for column in self.columns)
+
     def resized(self, slots: int, newest: Array) -> "Ring":
         """Another size of ring, whose last slots hold the items up to each env's `newest`."""
         env, slot = self._grid(slots)
@@ -77,7 +81,7 @@ class Ring:
     def overwrite(
         self, env: Array, slot: Array, leaves: Sequence[Array | None], *, where: Array
     ) -> "Ring":
-        """Replaces the last `leaves` of the items in distinct places; None keeps a leaf."""
+        """Replaces the last `leaves` of the items there, except those that are None."""
         at, columns = self._at(env, dropped_unless(where, slot)), list(self.columns)
         for position, values in enumerate(leaves, len(self.packing.leaves) - len(leaves)):
             if values is not None:
@@ -91,8 +95,12 @@ class Ring:
         grid = jnp.indices(_order(self.envs, self.envs, _padded(self.envs, slots)), jnp.int32)
         return _order(self.envs, grid[0], grid[1])
 
-    def _at(self, env: Array, slot: Array) -> tuple[Array, Array]:
-        return _order(self.envs, *jnp.broadcast_arrays(env, slot))
+    def _at(self, env: Array, slot: Array) -> tuple[Array, ...]:
+        """In a stack of rings, `env` counts through the envs of them all."""
+        env, slot = jnp.broadcast_arrays(env, slot)
+        stack = self.columns[0].shape[:-3] if self.columns else ()
+        *ring, env = jnp.unravel_index(env, (*stack, self.envs)) if stack else (env,)
+        return *ring, *_order(self.envs, env, slot)
 
 
 def _padded(envs: int, slots: int) -> int:

@@ -38,7 +38,8 @@ class SumTree:
         return cls(tuple(_pyramid(masses, _MAX_TOP)))
 
     def read(self, env: Array, slot: Array) -> Array:
-        return take(self.levels[0], env, slot)
+        """In a stack of trees, `env` counts through the envs of them all."""
+        return take(self.levels[0].reshape(-1, self.levels[0].shape[-1]), env, slot)
 
     def write(
         self, env: Array, slot: Array, mass: Array, *, where: Array, repeats: bool = False

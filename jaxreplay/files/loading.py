@@ -1,0 +1,206 @@
+"""From a file's arrays to a state. Their sizes are checked before anything is allocated."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreplay.episodes.records import Cursor, tag_of
+from jaxreplay.episodes.state import State
+from jaxreplay.files.manifest import read_manifest
+from jaxreplay.files.tables import (
+    Block,
+    Leaf,
+    Streams,
+    blocks,
+    is_key,
+    observation_leaves,
+    row_leaves,
+    stored_type,
+)
+from jaxreplay.npz import Path, StoredArray, open_npz
+from jaxreplay.pytrees import map_rows
+from jaxreplay.storage.ring import Ring
+from jaxreplay.storage.sum_tree import SumTree
+
+_Read = Callable[[Block], np.ndarray]
+
+
+def load(path: Path, *, like: Any = None) -> State:
+    """Reads what `save` wrote. The same key then gives the same batch as before.
+
+    Args:
+        like: The example given to `init`, or a state made from it. It is needed only for
+            containers other than dicts, tuples and lists.
+    """
+    with open_npz(path) as arrays:
+        return _Loader(str(path), arrays, read_manifest(str(path), arrays, like)).state()
+
+
+class _Loader:
+    def __init__(self, name: str, arrays: Mapping[str, StoredArray], empty: State) -> None:
+        self._name, self._arrays, self._empty = name, arrays, empty
+        count = empty.cursor.size.size
+        self._streams = streams = Streams._make(
+            self._array(f"streams/{field}", count, (), np.int64)[:] for field in Streams._fields
+        )
+        self._check(
+            (np.array(streams) >= 0)
+            & (streams.steps <= np.minimum(streams.written, empty.rows.slots))
+            & (streams.rotation < empty.rows.slots)
+            & (streams.episodes <= streams.steps)
+            & ((streams.episodes > 0) == (streams.steps > 0) * (not empty.holds_items))
+            & (streams.observations <= empty.observations.slots),
+            "its counts of steps and episodes do not fit its capacity",
+        )
+        steps, observations = streams.steps.sum(), streams.observations.sum()
+        for leaf in row_leaves(empty.schema):
+            self._array(leaf.name, steps, *stored_type(leaf.type))
+        for leaf in observation_leaves(empty.schema):
+            self._array(leaf.name, observations, *stored_type(leaf.type))
+
+    def state(self) -> State:
+        empty, streams = self._empty, self._streams
+        # The oldest observation and episode of each stream go to slot 0.
+        newest = {
+            "row_slot": streams.rotation,
+            "next_obs_slot": np.maximum(streams.observations - 1, 0),
+            "episode_slot": np.maximum(streams.episodes - 1, 0),
+        }
+        rows = [self._reader(leaf) for leaf in row_leaves(empty.schema)]
+        observations = [self._reader(leaf) for leaf in observation_leaves(empty.schema)]
+        extents: list[_Read] = []
+        open_length = np.zeros_like(streams.steps)
+        if not empty.holds_items:
+            tags, extents, open_length = self._episodes()
+            rows.insert(0, tags)
+        cursor = newest | {
+            "serial": streams.written & 0xFFFFFFFF,
+            "era": streams.written >> 32,
+            "size": streams.steps,
+            "open_length": open_length,
+            "unflagged_resets": streams.unflagged_resets,
+        }
+        return dataclasses.replace(
+            empty,
+            priorities=self._priorities(),
+            cursor=Cursor(**jax.tree.map(_like, cursor, empty.cursor._asdict())),
+            rows=_filled(empty.rows, streams.steps, newest["row_slot"], rows),
+            observations=_filled(
+                empty.observations, streams.observations, newest["next_obs_slot"], observations
+            ),
+            episodes=_filled(empty.episodes, streams.episodes, newest["episode_slot"], extents),
+        )
+
+    def _episodes(self) -> tuple[_Read, list[_Read], np.ndarray]:
+        """Readers of the rows' tags and of the episodes' extents, and each stream's open length."""
+        streams = self._streams
+        steps, step_ends, ends = (
+            streams.steps.sum(),
+            streams.steps.cumsum(),
+            streams.episodes.cumsum(),
+        )
+        lengths = self._array("episode_lengths", ends[-1], (), np.int32)[:]
+        flags = [self._array(name, steps, (), bool) for name in ("terminated", "truncated")]
+
+        # Only a stream's oldest episode can have lost steps, so count back from its newest.
+        stream = np.repeat(np.arange(len(ends)), streams.episodes)
+        total = lengths.cumsum(dtype=np.int64)
+        later_steps = total[ends[stream] - 1] - total
+        oldest = np.diff(stream, prepend=-1) > 0
+        held = streams.steps[stream] - later_steps
+        self._check(
+            (lengths > 0) & (held > 0) & (~oldest | (held <= lengths)),
+            "its episode lengths do not add up to its steps",
+        )
+        last_serial = (streams.written[stream] - later_steps).astype(np.uint32)
+        episode_ends = step_ends[stream] - later_steps
+        open_length = np.zeros_like(ends)
+        has_steps = streams.steps > 0
+        open_length[has_steps] = lengths[ends[has_steps] - 1] * streams.is_open[has_steps]
+
+        def tags(block: Block) -> np.ndarray:
+            count = block.stop - block.start
+            episode = np.searchsorted(
+                episode_ends, np.arange(block.start, block.stop), side="right"
+            )
+            slot = episode - (ends - streams.episodes)[block.stream[:count]]
+            return tag_of(slot.astype(np.int32), *(x[block.start : block.stop] for x in flags))
+
+        return tags, [functools.partial(_slice, x) for x in (last_serial, lengths)], open_length
+
+    def _priorities(self) -> Any:
+        empty, streams, rows = self._empty.priorities, self._streams, self._empty.rows
+        if empty is None:
+            return None
+        stored = self._array("masses", streams.steps.sum(), (), np.float32)
+        numbers = {
+            name: self._array(f"priority/{name}", like.size, (), like.dtype)[:]
+            for name in empty.NUMBERS
+            for like in [getattr(empty, name)]
+        }
+        masses = np.zeros((len(streams.steps), rows.slots), np.float32)
+        for block in blocks(rows, streams.steps):
+            values = _padded(_slice(stored, block), block)
+            masses[block.stream, block.slots(rows, streams.rotation)] = values
+        return dataclasses.replace(
+            empty,
+            tree=_tree_of(masses.reshape(*self._empty.stack_shape, rows.envs, rows.slots)),
+            **{name: _like(values, getattr(empty, name)) for name, values in numbers.items()},
+        )
+
+    def _reader(self, leaf: Leaf) -> _Read:
+        dtype = np.uint32 if is_key(leaf.type.dtype) else leaf.type.dtype
+        return lambda block: _slice(self._arrays[leaf.name], block).view(dtype)
+
+    def _array(self, name: str, count: Any, shape: tuple[int, ...], dtype: Any) -> StoredArray:
+        array, expected = self._arrays.get(name), f"{np.dtype(dtype)}{[int(count), *shape]}"
+        held = "nothing" if array is None else f"{array.dtype}{list(array.shape)}"
+        self._check(held == expected, f"it declares {expected} for {name}, but holds {held}")
+        return self._arrays[name]
+
+    def _check(self, holds: Any, problem: str) -> None:
+        if not np.all(holds):
+            raise ValueError(f"{self._name} is damaged: {problem}.")
+
+
+def _slice(values: Any, block: Block) -> np.ndarray:
+    return values[block.start : block.stop]
+
+
+def _padded(values: np.ndarray, block: Block) -> np.ndarray:
+    """Repeats the last entry, as `block` does."""
+    missing = len(block.stream) - len(values)
+    return np.concatenate([values, values[-1:].repeat(missing, 0)]) if missing else values
+
+
+def _like(values: np.ndarray, leaf: jax.ShapeDtypeStruct) -> Array:
+    return jnp.array(values.astype(leaf.dtype).reshape(leaf.shape))
+
+
+def _filled(empty: Ring, counts: np.ndarray, newest: np.ndarray, leaves: list[_Read]) -> Ring:
+    ring = jax.tree.map(jnp.zeros_like, empty)
+    for block in blocks(ring, counts) if leaves else ():
+        values = [_padded(read(block), block) for read in leaves]
+        # Waiting for the previous write keeps blocks from piling up.
+        ring = _write(jax.block_until_ready(ring), block.stream, block.slots(ring, newest), values)
+    return ring
+
+
+@functools.partial(jax.jit, donate_argnames="ring")
+def _write(ring: Ring, stream: Array, slot: Array, values: list[Array]) -> Ring:
+    values = [
+        jax.random.wrap_key_data(x, dtype=leaf.dtype) if is_key(leaf.dtype) else x
+        for x, leaf in zip(values, ring.packing.leaves, strict=True)
+    ]
+    return ring.overwrite(stream, slot, values, where=jnp.bool_(True))
+
+
+@jax.jit
+def _tree_of(masses: Array) -> SumTree:
+    return map_rows(SumTree.of, masses.shape[:-2], masses)
