@@ -1,5 +1,9 @@
 """Empty buffers."""
 
+from typing import Any
+
+from jax.sharding import NamedSharding
+
 from jaxreplay.arguments import check_type
 from jaxreplay.episodes.schema import Schema
 from jaxreplay.episodes.starts import Starts
@@ -7,6 +11,7 @@ from jaxreplay.episodes.state import State
 from jaxreplay.priorities import Priority
 from jaxreplay.pytrees import PyTree
 from jaxreplay.step import Step
+from jaxreplay.storage.shards import shards_for
 
 
 def init(
@@ -16,6 +21,7 @@ def init(
     num_envs: int | None = None,
     priority: Priority | None = None,
     mean_episode_length: float | None = None,
+    sharding: NamedSharding | None = None,
 ) -> State:
     """Makes an empty buffer.
 
@@ -26,14 +32,15 @@ def init(
         priority: Makes draws prioritized.
         mean_episode_length: Reserves room for one final observation every so many steps, and
             not for one every step. If episodes run shorter, the oldest transitions leave early.
+        sharding: Splits the envs over a mesh axis, as in `NamedSharding(mesh, P("data"))`.
 
     >>> import jax.numpy as jnp, jaxreplay as jrp
     >>> example = jrp.Step(jnp.zeros(3), 0, 0.0, jnp.zeros(3), False, False)
     >>> jrp.init(example, capacity=1000, num_envs=8).capacity
     1000
     """
-    state = State.empty(Schema.of_steps(example, num_envs), capacity, mean_episode_length)
-    return _with_priority(state, priority)
+    schema = Schema.of_steps(example, num_envs)
+    return _empty(schema, capacity, mean_episode_length, priority, sharding)
 
 
 def init_items(
@@ -42,6 +49,7 @@ def init_items(
     *,
     num_envs: int | None = None,
     priority: Priority | None = None,
+    sharding: NamedSharding | None = None,
 ) -> State:
     """Makes an empty buffer of plain items: any pytrees, with no episodes.
 
@@ -52,14 +60,27 @@ def init_items(
     >>> jrp.sample(state, jax.random.key(0), 2).data["score"].tolist()
     [7, 7]
     """
-    return _with_priority(State.empty(Schema.of_items(example, num_envs), capacity), priority)
+    return _empty(Schema.of_items(example, num_envs), capacity, None, priority, sharding)
 
 
-def _with_priority(state: State, priority: Priority | None) -> State:
-    if priority is None:
-        return state
-    check_type("priority", priority, Priority, "Pass jaxreplay.Priority(alpha=0.6).")
-    starts = Starts() if priority.view is None else priority.view.starts.gaps
-    if starts != Starts() and not starts.cross:
-        state.check_has_episodes()
-    return state.with_priorities(priority.alpha, priority.epsilon, starts)
+def _empty(
+    schema: Schema,
+    capacity: int,
+    mean_episode_length: float | None,
+    priority: Priority | None,
+    sharding: Any,
+) -> State:
+    shards = shards_for(sharding, schema.num_envs)
+    if priority is not None:
+        check_type("priority", priority, Priority, "Pass jaxreplay.Priority(alpha=0.6).")
+
+    def build(priority: Priority | None) -> State:
+        state = State.empty(schema, capacity, mean_episode_length, shards)
+        if priority is None:
+            return state
+        starts = Starts() if priority.view is None else priority.view.starts.gaps
+        if starts != Starts() and not starts.cross:
+            state.check_has_episodes()
+        return state.with_priorities(priority.alpha, priority.epsilon, starts)
+
+    return shards.create(build, priority)

@@ -1,6 +1,7 @@
 """Random draws among the eligible transitions."""
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,6 +14,12 @@ from jaxreplay.episodes.state import State
 from jaxreplay.episodes.stretch import Stretch
 from jaxreplay.storage.gather import computed_once, take
 from jaxreplay.storage.sum_tree import Arc, Urn
+
+
+class Drawn(NamedTuple):
+    places: Place
+    probability: Array
+    weight: Array
 
 
 def urn(state: State, stretch: Stretch | None) -> Urn:
@@ -28,22 +35,45 @@ def urn(state: State, stretch: Stretch | None) -> Urn:
     return Urn(state.priorities.tree, Arc(first, last, stretch.counts == 0))
 
 
-def by_mass(state: State, key: Array, shape: tuple[int, ...], urn: Urn) -> tuple[Place, Array]:
-    """Independent draws, and their masses."""
+def uniform(
+    state: State, key: Array, shape: tuple[int, ...], among: Eligible, replace: bool
+) -> Drawn:
+    places = among.draw(key, shape) if replace else _without_replacement(key, shape, among)
+    # Counting scattered starts takes a pass, which only their share among shards is worth.
+    total, weight = among.stretch.total, jnp.ones(shape, jnp.float32)
+    if state.shards.count > 1:
+        total = among.total
+        weight *= total.astype(jnp.float32) / state.shards.max(total).astype(jnp.float32)
+    return Drawn(places, chance(state, jnp.ones(shape, jnp.float32), total), weight)
+
+
+def by_mass(state: State, key: Array, shape: tuple[int, ...], urn: Urn, beta: Array) -> Drawn:
     quantiles = randomness.quantile(randomness.split(key, (urn.depth, *shape)))
     env, slot = urn.draw(computed_once(quantiles))
     ago = state.rows.behind(take(state.cursor.row_slot, env), slot)
     mass = masses_at(state, Place(env, ago, jnp.broadcast_to(urn.total > 0, shape)))
-    return computed_once((Place(env, jnp.where(mass > 0, ago, 0), mass > 0), mass))
+    places, mass = computed_once((Place(env, jnp.where(mass > 0, ago, 0), mass > 0), mass))
+
+    # `(N * probability) ** -beta` up to a factor. A shard draws its share whatever its total.
+    def largest(values: Array) -> Array:
+        values = jnp.where(places.valid, values, -jnp.inf)
+        return state.shards.max(values.max(range(len(shape))[-1:], keepdims=True))
+
+    weight = (-largest(-mass) / mass) ** jnp.asarray(beta, jnp.float32)
+    if state.shards.count > 1:
+        weight *= urn.total
+        weight /= largest(weight)
+    return Drawn(places, chance(state, mass, urn.total), weight)
 
 
-def importance_weights(mass: Array, beta: Array) -> Array:
-    """`(N * probability) ** -beta` over the largest one of the last axis, in which N cancels."""
-    lightest = mass.min(range(mass.ndim)[-1:], keepdims=True, where=mass > 0, initial=jnp.inf)
-    return (lightest / mass) ** jnp.asarray(beta, jnp.float32)
+def chance(state: State, mass: Array, shard_total: Array) -> Array:
+    """That one draw, which is equally likely to be any shard's, picks what has `mass`."""
+    return (
+        mass / jnp.where(shard_total > 0, shard_total, 1).astype(jnp.float32) / state.shards.count
+    )
 
 
-def without_replacement(key: Array, shape: tuple[int, ...], among: Eligible) -> Place:
+def _without_replacement(key: Array, shape: tuple[int, ...], among: Eligible) -> Place:
     """Rows past the number of transitions are invalid."""
     count, total = math.prod(shape), among.total
     filled = jnp.arange(count, dtype=jnp.int32) < total

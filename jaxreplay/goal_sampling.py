@@ -8,11 +8,11 @@ from jax import Array
 
 from jaxreplay import randomness
 from jaxreplay.arguments import check_key
-from jaxreplay.episodes.index import Index, Place, check_index
+from jaxreplay.episodes.index import Index, Place, check_index, map_index
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
 from jaxreplay.goals.base import Strategy, check_strategy, draw_goal, for_each_row
-from jaxreplay.pytrees import PyTree, map_rows, record, zero_unless
+from jaxreplay.pytrees import PyTree, record, zero_unless
 from jaxreplay.views.frames import Padding, check_frames, frames_are_held, read_frames
 
 
@@ -62,7 +62,7 @@ def _sample_goals(
     frame_stack: int | None,
     padding: Padding,
 ) -> Goals:
-    def goal_of(place: Place, key: Array, strategy: Strategy) -> Goals:
+    def goal_of(state: State, place: Place, key: Array, strategy: Strategy) -> Goals:
         reader = Reader(state, place)
         goal, there, offset = draw_goal(strategy, key, reader)
         goal_place = Place.find(state, goal.index)
@@ -80,5 +80,5 @@ def _sample_goals(
         )
         return zero_unless(valid, goals)
 
-    places, keys = Place.find(state, index), randomness.split(key, index.shape, randomness.GOALS)
-    return map_rows(goal_of, index.shape, places, keys, for_each_row(strategy, index.shape))
+    keys = randomness.split(key, index.shape, randomness.GOALS)
+    return map_index(goal_of, state, index, keys, for_each_row(strategy, index.shape))

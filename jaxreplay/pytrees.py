@@ -73,6 +73,13 @@ def zero_unless(condition: Array, tree: T) -> T:
     return select(condition, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
+def varying_with(inputs: PyTree, carry: T) -> T:
+    """`carry`, typed for `shard_map` as differing between devices wherever `inputs` do."""
+    for leaf in jax.tree.leaves(inputs):
+        carry = select(jnp.zeros_like(leaf, bool, shape=()), carry, carry)
+    return carry
+
+
 def at_least_float32(dtype: Any) -> Any:
     return dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 # Separate streams, so that one key given to both `sample` and `relabel` biases nothing.
-DRAWS, GOALS, COINS, PROPOSALS = range(4)
+DRAWS, GOALS, COINS, PROPOSALS, SHARDS = range(5)
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA

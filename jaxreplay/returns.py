@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.arguments import fraction, scalar
-from jaxreplay.episodes.index import Index, Place, check_index
+from jaxreplay.episodes.index import Index, Place, check_index, map_index
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
-from jaxreplay.pytrees import map_rows, zero_unless
+from jaxreplay.pytrees import varying_with, zero_unless
 from jaxreplay.views.discounting import discounted_sum, powers
 
 _STEPS_AT_A_TIME = 32
@@ -33,36 +33,34 @@ def returns_to_go(
     if failure_return is not None:
         failure_return = scalar("failure_return", failure_return)
     gamma, step_reward = fraction("gamma", gamma), scalar("step_reward", step_reward)
-    return _returns_to_go(state, index, gamma, failure_return, step_reward)
+    return _returns_to_go(state, index, (gamma, failure_return, step_reward))
 
 
 @jax.jit
-def _returns_to_go(
-    state: State, index: Index, gamma: Array, failure_return: Array | None, step_reward: Array
+def _returns_to_go(state: State, index: Index, settings: tuple[Any, ...]) -> Array:
+    return map_index(_return_of, state, index, shared=settings)
+
+
+def _return_of(
+    state: State, place: Place, gamma: Array, failure_return: Array | None, step_reward: Array
 ) -> Array:
-    reward = state.schema.example.reward
+    reward, reader = state.schema.example.reward, Reader(state, place)
     discounts = powers(gamma, _STEPS_AT_A_TIME, reward.dtype)
+    steps = jnp.where(place.valid, reader.steps_after + 1, 0)
 
-    def return_of(place: Place) -> Array:
-        reader = Reader(state, place)
-        steps = jnp.where(place.valid, reader.steps_after + 1, 0)
+    # From the end backwards, so that no rounding of a long product of discounts builds up.
+    def prepend(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        stop, total, failed = carry
+        start = stop - _STEPS_AT_A_TIME
+        rewards = reader.step(start + jnp.arange(_STEPS_AT_A_TIME, dtype=jnp.int32)).reward
+        total = discounted_sum(rewards, discounts, steps - start) + discounts[-1] * total
+        return start, total, failed & (rewards == jnp.asarray(step_reward, reward.dtype)).all()
 
-        # From the end backwards, so that no rounding of a long product of discounts builds up.
-        def prepend(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            stop, total, failed = carry
-            start = stop - _STEPS_AT_A_TIME
-            rewards = reader.step(start + jnp.arange(_STEPS_AT_A_TIME, dtype=jnp.int32)).reward
-            total = discounted_sum(rewards, discounts, steps - start) + discounts[-1] * total
-            return start, total, failed & (rewards == jnp.asarray(step_reward, reward.dtype)).all()
-
-        stop = steps + -steps % _STEPS_AT_A_TIME
-        _, total, failed = lax.while_loop(
-            lambda carry: carry[0] > 0,
-            prepend,
-            (stop, jnp.zeros(reward.shape, discounts.dtype), reader.finished),
-        )
-        if failure_return is not None:
-            total = jnp.where(failed, jnp.asarray(failure_return, total.dtype), total)
-        return zero_unless(place.valid, total)
-
-    return map_rows(return_of, index.shape, Place.find(state, index))
+    stop = steps + -steps % _STEPS_AT_A_TIME
+    initial = stop, jnp.zeros(reward.shape, discounts.dtype), reader.finished
+    _, total, failed = lax.while_loop(
+        lambda carry: carry[0] > 0, prepend, varying_with((steps, gamma, step_reward), initial)
+    )
+    if failure_return is not None:
+        total = jnp.where(failed, jnp.asarray(failure_return, total.dtype), total)
+    return zero_unless(place.valid, total)

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay import draws
+from jaxreplay import draws, randomness
 from jaxreplay.arguments import check_key, fraction, integers, positive_int
 from jaxreplay.episodes.eligibility import Eligible, eligible
-from jaxreplay.episodes.index import Index, Place, check_index
+from jaxreplay.episodes.index import Index, Place, check_index, map_index
 from jaxreplay.episodes.masses import masses_at
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state, size
@@ -82,14 +82,21 @@ def sample(
     check_key(key)
     sizes = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
     shape = tuple(positive_int("batch_size", n) for n in sizes)
+    if state.sharding and (not shape or shape[-1] % state.shards.count):
+        raise ValueError(
+            f"The last axis of batch_size must be a multiple of the {state.shards.count} shards, "
+            f"which each draw an equal share; got {batch_size}."
+        )
     beta = fraction("beta", beta)
     if prioritized is None:
         prioritized = state.priorities is not None
     if prioritized:
         _check_prioritized(state, view, replace)
     batch = _sample(state, key, shape, view, bool(replace), beta if prioritized else None)
-    if is_concrete((batch.valid, key)) and not np.asarray(batch.valid).all():
-        raise ValueError(_shortage(state, view, needed=1 if replace else math.prod(shape)))
+    if is_concrete((batch.valid, key)):
+        valid = batch.valid if state.sharding else np.asarray(batch.valid)
+        if not (valid.any() if replace else valid.all()):
+            raise ValueError(_shortage(state, view, needed=1 if replace else math.prod(shape)))
     return batch
 
 
@@ -135,13 +142,16 @@ def _check_prioritized(state: State, view: View[Any], replace: bool) -> None:
 
 
 def _shortage(state: State, view: View[Any], needed: int) -> str:
-    held, total = int(size(state)), int(_eligible(state, view).total)
-    if total >= needed:
+    held, total = int(size(state)), int(_census(state, view)[0])
+    if total < needed:
+        cause = f"{total} of the {held} held are eligible" if held else "the buffer is empty"
+    elif needed > 1:
+        cause = f"one of the {state.shards.count} shards has less than its share"
+    else:
         return f"All {total} eligible transition(s) have priority 0. Use an epsilon above 0."
     return (
-        f"This draw needs {needed} transition(s), but "
-        + (f"{total} of the {held} held are eligible" if held else "the buffer is empty")
-        + ". Add steps first; can_sample says when there are enough."
+        f"This draw needs {needed} transition(s), but {cause}. Add steps first; can_sample says "
+        "when there are enough."
     )
 
 
@@ -163,57 +173,66 @@ def _sample(
     replace: bool,
     beta: Array | None,
 ) -> BatchT:
-    among = _eligible(state, view)
-    if beta is None:
-        places = among.draw(key, shape) if replace else draws.without_replacement(key, shape, among)
-        return _read(state, places, view, _uniform_probability(among))
-    urn = _urn(state, view, among)
-    places, mass = draws.by_mass(state, key, shape, urn)
-    return _read(state, places, view, mass / urn.total, draws.importance_weights(mass, beta))
+    shards = state.shards
+    share = (*shape[:-1], *(size // shards.count for size in shape[-1:]))
+
+    def on_shard(state: State, key: Array, view: View[BatchT], beta: Array | None) -> BatchT:
+        among = _eligible(state, view)
+        if shards.count > 1:
+            key = randomness.split(key, (), randomness.SHARDS, first=shards.index)
+        if beta is None:
+            drawn = draws.uniform(state, key, share, among, replace)
+        else:
+            drawn = draws.by_mass(state, key, share, _urn(state, view, among), beta)
+        return map_rows(functools.partial(_read, state, view), share, *drawn)
+
+    return shards.read(on_shard, state, key, view, beta, axis=len(shape) - 1)
 
 
 @jax.jit
 def _get(state: State, index: Index, view: View[BatchT]) -> BatchT:
-    among = _eligible(state, view)
-    places, probability = among.restrict(Place.find(state, index)), _uniform_probability(among)
-    if _has_masses(state, view):
-        mass = masses_at(state, places)
-        probability = jnp.where(mass > 0, mass / _urn(state, view, among).total, 0)
-    return _read(state, places, view, probability)
+    def read(state: State, place: Place, view: View[BatchT]) -> BatchT:
+        among = _eligible(state, view)
+        place, mass, total = among.restrict(place), jnp.float32(1), among.stretch.total
+        if _has_masses(state, view):
+            mass, total = masses_at(state, place), _urn(state, view, among).total
+        return _read(state, view, place, draws.chance(state, mass, total), jnp.float32(1))
+
+    return map_index(read, state, index, shared=(view,))
+
+
+@jax.jit
+def _census(state: State, view: View[Any]) -> tuple[Array, Array]:
+    """How many transitions are eligible, and whether any of them can be drawn."""
+
+    def on_shard(state: State, view: View[Any]) -> tuple[Array, Array]:
+        among = _eligible(state, view)
+        total = among.total
+        mass = _urn(state, view, among).total if _has_masses(state, view) else total
+        return state.shards.sum(total), state.shards.max(mass) > 0
+
+    return state.shards.read(on_shard, state, view, axis=None)
 
 
 @jax.jit
 def _can_sample(state: State, minimum: Array, view: View[Any]) -> Array:
-    among = _eligible(state, view)
-    enough = among.total >= minimum
-    if _has_masses(state, view):
-        enough &= (_urn(state, view, among).total > 0) | (minimum <= 0)
-    return enough
-
-
-def _uniform_probability(among: Eligible) -> Array:
-    """Only up to a common factor for scattered starts, which would take a pass to count."""
-    return 1 / jnp.maximum(among.stretch.total, 1).astype(jnp.float32)
+    total, has_mass = _census(state, view)
+    return jnp.where(has_mass, total, 0) >= minimum
 
 
 def _read(
-    state: State, places: Place, view: View[BatchT], probability: Array, weight: Any = 1
+    state: State, view: View[BatchT], place: Place, probability: Array, weight: Array
 ) -> BatchT:
-    def read(place: Place, probability: Array, weight: Array) -> BatchT:
-        index = place.index(state)
-        row = dataclasses.replace(
-            read_row(view, Reader(state, place)),
-            index=index,
-            weight=weight,
-            probability=probability,
-            valid=place.valid,
-            relabeled=jnp.bool_(False),
-            goal_index=jax.tree.map(jnp.zeros_like, index),
-        )
-        return dataclasses.replace(
-            zero_unless(place.valid, row), view=jax.tree.map(without_weak_type, view)
-        )
-
-    shape = places.env.shape
-    chances = (jnp.full(shape, values, jnp.float32) for values in (probability, weight))
-    return map_rows(read, shape, places, *chances)
+    index = place.index(state)
+    row = dataclasses.replace(
+        read_row(view, Reader(state, place)),
+        index=index,
+        weight=weight,
+        probability=probability,
+        valid=place.valid,
+        relabeled=jnp.bool_(False),
+        goal_index=jax.tree.map(jnp.zeros_like, index),
+    )
+    return dataclasses.replace(
+        zero_unless(place.valid, row), view=jax.tree.map(without_weak_type, view)
+    )

@@ -5,6 +5,7 @@ import pytest
 
 # The suite's time is nearly all compilation. This skips LLVM's passes and keeps XLA's own.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+jax.config.update("jax_num_cpu_devices", 8)
 
 # The library must work for users who turn off implicit promotion.
 STRICT = {"jax_numpy_dtype_promotion": "strict", "jax_numpy_rank_promotion": "raise"}

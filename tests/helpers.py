@@ -99,7 +99,7 @@ def random_steps(seed, end_rate):
 
 
 def random_history(
-    seed, capacity, envs, mean_episode_length=None, writes=25, lengths=(1, 1, 3), priority=None
+    seed, capacity, envs, mean_episode_length=None, writes=25, lengths=(1, 1, 3), **options
 ):
     """Applies the same random writes to a state and a list model, and yields both after each.
 
@@ -109,7 +109,7 @@ def random_history(
     sources = [random_steps(seed * 10 + env, rng.choice([0.1, 0.3, 1])) for env in range(envs)]
     garbage = random_steps(999, 0.5)
     model = ListBuffer(capacity, envs, mean_episode_length)
-    options = {"num_envs": envs, "priority": priority, "mean_episode_length": mean_episode_length}
+    options |= {"num_envs": envs, "mean_episode_length": mean_episode_length}
     state = jrp.init(jrp.Step(**next(garbage)), capacity, **options)
     for _ in range(writes):
         if rng.random() < 0.15:

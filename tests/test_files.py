@@ -196,7 +196,7 @@ def test_a_kill_during_save_leaves_the_previous_file(path):
     script = f"""
 import os, signal, numpy as np, jaxreplay as jrp
 from jaxreplay.files import saving
-saving._read_leaf = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+saving._read_bits = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 jrp.save({str(path)!r}, jrp.add(jrp.init_items(0, 1), 0))
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL

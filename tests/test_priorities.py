@@ -54,7 +54,9 @@ def test_masses_follow_every_write(view, has_mass, mean_episode_length):
     priority = jrp.Priority(alpha=1, epsilon=0, view=view)
     for seed in range(8):
         rng, seen, state = random.Random(seed), [], None
-        history = random_history(seed, 16, 2, mean_episode_length, 30, (1, 1, 1, 9), priority)
+        history = random_history(
+            seed, 16, 2, mean_episode_length, 30, (1, 1, 1, 9), priority=priority
+        )
         for _ in range(30):
             state, model = history.send(state)
             model.give_masses(eligible(model, has_mass))

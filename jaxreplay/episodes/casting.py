@@ -57,7 +57,7 @@ def cast(name: str, array: Any, dtype: Any, mask: Any = None, *, any_number: boo
         weak, wide = getattr(array, "weak_type", False), dtype.itemsize >= 4
         # NumPy makes float64 unasked, but rounding to 16 bits is a choice to make explicitly.
         may_round = _FLOAT <= source <= target and (weak or wide)
-        if is_concrete(array):
+        if _is_known(array):
             return _cast_values(name, np.asarray(array), dtype, mask, may_round=may_round)
         fits = may_round or (weak and wide) or np.can_cast(array.dtype, dtype)
         if fits or (any_number and source != target):
@@ -66,6 +66,11 @@ def cast(name: str, array: Any, dtype: Any, mask: Any = None, *, any_number: boo
         f"{name} is stored as {dtype}, which cannot hold every {array.dtype}. Convert it with "
         f".astype if nothing is lost, or give init an example whose leaf is {array.dtype}."
     )
+
+
+def _is_known(array: Any) -> bool:
+    """Whether this process can look at all the values."""
+    return is_concrete(array) and getattr(array, "is_fully_addressable", True)
 
 
 def _kind(dtype: Any) -> int:
@@ -82,7 +87,7 @@ def _cast_values(name: str, values: np.ndarray, dtype: Any, mask: Any, *, may_ro
             kept = converted.real.astype(values.dtype) == values
             kept &= (converted < 0) == (values < 0)
             kept |= np.isnan(converted) & np.isnan(values)
-    counted = np.asarray(mask) if mask is not None and is_concrete(mask) else ...
+    counted = np.asarray(mask) if mask is not None and _is_known(mask) else ...
     lost = values[counted][~kept[counted]]
     if lost.size:
         remedy = "Use 0 or 1." if dtype == np.bool_ else "Give init an example with a wider dtype."

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.pytrees import PyTree, at_least_float32
-from jaxreplay.storage.packing import as_bits
+from jaxreplay.storage.packing import as_bits, is_key
 
 
 def continues(previous_next_obs: Callable[[], PyTree], obs: PyTree, among: Array) -> Array:
@@ -30,10 +30,9 @@ def continues(previous_next_obs: Callable[[], PyTree], obs: PyTree, among: Array
 
 
 def _identical(a: Array, b: Array) -> Array:
-    a, b = as_bits(a), as_bits(b)
-    if a.dtype not in (jnp.uint8, jnp.uint16, jnp.uint32, jnp.uint64):
+    if is_key(a.dtype) or as_bits(a).dtype not in (jnp.uint8, jnp.uint16, jnp.uint32, jnp.uint64):
         return (a == b).all(-1)
-    return lax.reduce_or(a ^ b, (a.ndim - 1,)) == 0
+    return lax.reduce_or(as_bits(a) ^ as_bits(b), (a.ndim - 1,)) == 0
 
 
 def _close(a: Array, b: Array) -> Array:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 def describe(state: State) -> str:
     facts = [f"capacity={state.capacity}", f"num_envs={state.num_envs}"]
+    if state.sharding is not None:
+        facts.append(f"shards={state.shards.count}")
     leaves = jax.tree.leaves(state)
     # A tree map can put anything in a state's leaves.
     if leaves and all(isinstance(x, Array | np.ndarray) for x in leaves) and state.cursor.size.ndim:
@@ -39,8 +41,8 @@ def _contents(state: State) -> list[str]:
     count: Any = _count
     for _ in stack:
         count = jax.vmap(count)
-    with jax.ensure_compile_time_eval():
-        counts = jax.device_get(count(state))
+    with state.readable() as readable, jax.ensure_compile_time_eval():
+        counts = jax.device_get(count(readable))
     facts = [f"stack={stack}"] if stack else []
     for name, values in counts.items():
         low, high = values.min(), values.max()
@@ -52,7 +54,8 @@ def _contents(state: State) -> list[str]:
 def _count(state: State) -> OrderedDict[str, Array]:
     counts = OrderedDict(size=state.cursor.size.sum())
     if not state.holds_items:
-        counts.update(episodes=state.episodes_held().sum(), unflagged_resets=state.unflagged_resets)
+        episodes = state.shards.read(type(state).episodes_held, state, axis=0)
+        counts.update(episodes=episodes.sum(), unflagged_resets=state.unflagged_resets)
     if state.priorities is not None:
         counts.update(skipped_priorities=state.skipped_priorities)
     return counts

@@ -1,6 +1,7 @@
 """Lasting names for transitions."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ from jax import Array
 from jaxreplay.arguments import check_type, integers
 from jaxreplay.episodes.records import Cursor
 from jaxreplay.episodes.state import State, check_state
-from jaxreplay.pytrees import record, zero_unless
+from jaxreplay.pytrees import map_rows, record, zero_unless
 from jaxreplay.storage.gather import take
+
+T = TypeVar("T")
 
 
 @record
@@ -41,9 +44,13 @@ class Place:
     """How many steps the env has written since."""
     valid: Array
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.env.shape
+
     @classmethod
     def of(cls, state: State, env: Array, ago: Array, valid: Array) -> "Place":
-        held = (env >= 0) & (env < len(state.cursor.size)) & (ago >= 0)
+        held = (env >= 0) & (env < state.envs) & (ago >= 0)
         env = jnp.where(held, env, 0)
         valid &= held & (ago < cursor_of(state, env).size)
         return cls(env, jnp.where(valid, ago, 0), valid)
@@ -54,10 +61,11 @@ class Place:
 
     @classmethod
     def find(cls, state: State, index: Index, mask: Array | None = None) -> "Place":
-        cursor = cursor_of(state, index.env)
+        env = index.env - state.first_env
+        cursor = cursor_of(state, env)
         ago = (cursor.serial - index.serial).astype(jnp.int32)
         valid = index.era == _era(cursor, index.serial)
-        return cls.of(state, index.env, ago, valid if mask is None else valid & mask)
+        return cls.of(state, env, ago, valid if mask is None else valid & mask)
 
     def slot(self, state: State) -> Array:
         return state.rows.behind(take(state.cursor.row_slot, self.env), self.ago)
@@ -65,11 +73,32 @@ class Place:
     def index(self, state: State) -> Index:
         cursor = cursor_of(state, self.env)
         serial = cursor.serial - self.ago.astype(jnp.uint32)
-        return zero_unless(self.valid, Index(self.env, serial, _era(cursor, serial)))
+        return zero_unless(
+            self.valid, Index(self.env + state.first_env, serial, _era(cursor, serial))
+        )
 
 
 def check_index(index: Index) -> None:
     check_type("index", index, Index, "Take it from a batch, or from locate(state, position).")
+
+
+def map_index(
+    function: Callable[..., T], state: State, index: Index, *rows: Any, shared: tuple[Any, ...] = ()
+) -> T:
+    """`function(state, place, *row, *shared)` for each row of `index`, on the shard that has it."""
+
+    def on_shard(state: State, split: tuple[Any, ...], *shared: Any) -> T:
+        places = Place.find(state, split[0])
+        return map_rows(
+            lambda *row: function(state, *row, *shared), places.shape, places, *split[1:]
+        )
+
+    owner = jnp.where((index.serial | index.era) == 0, -1, _shard_of(state, index.env))
+    return state.shards.read_rows(on_shard, state, owner, (index, *rows), *shared)
+
+
+def _shard_of(state: State, env: Array) -> Array:
+    return jnp.clip(env // (state.envs // state.shards.count), 0, state.shards.count - 1)
 
 
 def cursor_of(state: State, env: Array) -> Cursor:
@@ -91,6 +120,10 @@ def locate(state: State, position: Any, env: Any = 0) -> Index:
 
 @jax.jit
 def _locate(state: State, position: Array, env: Array) -> Index:
+    def on_shard(state: State, rows: tuple[Array, Array]) -> Index:
+        position, env = rows[0], rows[1] - state.first_env
+        ago = jnp.where(position < 0, 0, cursor_of(state, env).size) - 1 - position
+        return Place.of(state, env, ago, jnp.ones(env.shape, bool)).index(state)
+
     position, env = jnp.broadcast_arrays(position, env)
-    ago = jnp.where(position < 0, 0, cursor_of(state, env).size) - 1 - position
-    return Place.of(state, env, ago, jnp.ones(env.shape, bool)).index(state)
+    return state.shards.read_rows(on_shard, state, _shard_of(state, env), (position, env))

@@ -61,8 +61,8 @@ def with_errors(state: State, place: Place, errors: Array) -> State:
         tree=old.tree.write(
             place.env, place.slot(state), mass, where=place.valid & finite, repeats=True
         ),
-        largest=jnp.maximum(old.largest, mass.max(initial=0)),
-        skipped=old.skipped + (place.valid & ~finite).sum(dtype=jnp.uint32),
+        largest=jnp.maximum(old.largest, state.shards.max(mass.max(initial=0))),
+        skipped=old.skipped + state.shards.sum((place.valid & ~finite).sum(dtype=jnp.uint32)),
     )
     return dataclasses.replace(state, priorities=priorities)
 

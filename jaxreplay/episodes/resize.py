@@ -22,11 +22,15 @@ def resize(state: State, capacity: int) -> State:
     Indices, open episodes, priorities and counters carry over. Both buffers are in memory at once.
     """
     check_state(state)
-    return _resize(state, *ring_sizes(capacity, state.rows.envs, state.mean_episode_length))
+    return _resize(state, *ring_sizes(capacity, state.envs, state.mean_episode_length))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _resize(state: State, slots: int, observation_slots: int) -> State:
+    return state.shards.write(functools.partial(_moved, slots, observation_slots), state)
+
+
+def _moved(slots: int, observation_slots: int, state: State) -> State:
     old = state.cursor
     cursor = old._replace(
         size=jnp.minimum(old.size, slots),
@@ -50,8 +54,8 @@ def _resize(state: State, slots: int, observation_slots: int) -> State:
     resized = evict_overwritten(resized, at_most=slots)
     if state.priorities is None:
         return resized
-    env, slot = jnp.indices((state.rows.envs, slots), jnp.int32)
+    env, slot = jnp.indices((state.envs, slots), jnp.int32)
     ago = slots - 1 - slot
     masses = masses_at(state, Place.of(state, env, ago, ago < take(resized.cursor.size, env)))
-    priorities = dataclasses.replace(state.priorities, tree=SumTree.of(masses))
+    priorities = dataclasses.replace(state.priorities, tree=SumTree.of(masses, state.shards.count))
     return dataclasses.replace(resized, priorities=priorities)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,7 +14,7 @@ from jaxreplay.episodes.records import MAX_EPISODE_LENGTH
 from jaxreplay.episodes.starts import Starts
 from jaxreplay.episodes.state import State
 from jaxreplay.episodes.stretch import Stretch
-from jaxreplay.pytrees import select
+from jaxreplay.pytrees import select, varying_with
 from jaxreplay.storage.gather import computed_once, take
 
 T = TypeVar("T")
@@ -70,8 +71,9 @@ class Scattered:
             return select(new.valid, new, drawn), rows[-1], spent + proposals
 
         # Loops that run no round cost nothing, even under vmap, where a cond would run.
-        zero = jnp.int32(0)
-        drawn, filled, _ = lax.while_loop(should_propose, propose, (drawn, zero, zero))
+        inputs = jax.random.key_data(key), self.stretch[:2]
+        initial = varying_with(inputs, (drawn, jnp.int32(0), jnp.int32(0)))
+        drawn, filled, _ = lax.while_loop(should_propose, propose, initial)
         needed = filled < count
         rank = randomness.below(randomness.split(key, shape), self._total(needed))
         return computed_once(select(drawn.valid, drawn, self._at(rank, needed)))
@@ -142,7 +144,8 @@ class Scattered:
             return fold(carry, env, *self._in_episode(place, episodes_ago))
 
         chunks = jnp.where(needed, -(-self._episodes.max() // each), 0)
-        return lax.fori_loop(jnp.int32(0), chunks, visit, initial)
+        initial = varying_with((chunks, self.stretch[:2], initial), initial)
+        return lax.fori_loop(jnp.zeros_like(chunks), chunks, visit, initial)
 
 
 def _iota(count: int) -> Array:

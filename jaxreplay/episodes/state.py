@@ -9,11 +9,13 @@ them in `rows`, and nothing in the other two.
 
 import dataclasses
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import NamedSharding
 
 from jaxreplay.arguments import check_type, positive_int, scalar
 from jaxreplay.episodes.describe import describe
@@ -22,6 +24,7 @@ from jaxreplay.episodes.schema import Schema
 from jaxreplay.episodes.starts import Starts
 from jaxreplay.pytrees import is_concrete, record, static
 from jaxreplay.storage.ring import Ring
+from jaxreplay.storage.shards import Shards, readable
 from jaxreplay.storage.sum_tree import SumTree
 
 # Slots and sizes are int32, and a row's tag spends two bits on flags.
@@ -54,10 +57,11 @@ class State:
     priorities: Priorities | None
     schema: Schema = static()
     mean_episode_length: float | None = static()
+    shards: Shards = static()
 
     @classmethod
     def empty(
-        cls, schema: Schema, capacity: int, mean_episode_length: float | None = None
+        cls, schema: Schema, capacity: int, mean_episode_length: float | None, shards: Shards
     ) -> "State":
         envs = schema.num_envs or 1
         slots, observation_slots = ring_sizes(capacity, envs, mean_episode_length)
@@ -79,12 +83,13 @@ class State:
             priorities=None,
             schema=schema,
             mean_episode_length=mean_episode_length and float(mean_episode_length),
+            shards=shards,
         )
 
     def with_priorities(self, alpha: Any, epsilon: Any, starts: Starts) -> "State":
         """This state, which must be empty, with priorities."""
         priorities = Priorities(
-            tree=SumTree.of(jnp.zeros((self.rows.envs, self.rows.slots), jnp.float32)),
+            tree=SumTree.of(jnp.zeros((self.envs, self.rows.slots), jnp.float32)),
             alpha=jnp.array(alpha, jnp.float32),
             epsilon=jnp.array(epsilon, jnp.float32),
             largest=jnp.ones((), jnp.float32),
@@ -96,6 +101,20 @@ class State:
     @property
     def num_envs(self) -> int | None:
         return self.schema.num_envs
+
+    @property
+    def envs(self) -> int:
+        """The number of streams here: 1 without an env axis, and on a shard only its own."""
+        return self.cursor.size.shape[-1]
+
+    @property
+    def first_env(self) -> Any:
+        """On a shard, the number in the whole buffer of its first env."""
+        return self.shards.index * self.envs
+
+    @property
+    def sharding(self) -> NamedSharding | None:
+        return self.shards.sharding
 
     @property
     def capacity(self) -> int:
@@ -133,6 +152,10 @@ class State:
         """Whether short episodes can use up the room for observations."""
         return self.observations.slots < 2 * self.rows.slots
 
+    def readable(self) -> AbstractContextManager["State"]:
+        """This state, in a form that can be read outside the `shard_map` that may have made it."""
+        return readable(self) if self.sharding is None else nullcontext(self)
+
     def check_has_episodes(self) -> None:
         if self.holds_items:
             raise ValueError(
@@ -143,7 +166,7 @@ class State:
     def episodes_held(self) -> Array:
         """How many episodes each env holds, whole or in part."""
         cursor = self.cursor
-        env = jnp.arange(len(cursor.size), dtype=jnp.int32)
+        env = jnp.arange(self.envs, dtype=jnp.int32)
         later = self.episodes_ago(env, jnp.maximum(cursor.size - 1, 0), cursor)
         return jnp.where(cursor.size > 0, later + 1, 0)
 

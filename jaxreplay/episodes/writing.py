@@ -36,24 +36,24 @@ def add(state: State, step: Step | PyTree, *, mask: Any = None, donate: bool = F
     1
     """
     check_state(state)
-    return write(_append, state, state.schema.conform(step, mask, timed=False), donate)
+    return write(_append, state, state.schema.conform(step, mask, timed=False), donate, env_axis=0)
 
 
 def extend(state: State, steps: Step | PyTree, *, mask: Any = None, donate: bool = False) -> State:
     """Equals one `add` for each entry of a leading time axis, on `steps` and on `mask`."""
     check_state(state)
-    return write(_append, state, state.schema.conform(steps, mask, timed=True), donate)
+    return write(_append, state, state.schema.conform(steps, mask, timed=True), donate, env_axis=1)
 
 
 def end_episode(state: State, mask: Any = None, *, donate: bool = False) -> State:
     """Closes the open episode of every env, or of those in `mask`, as truncated."""
     check_state(state)
     state.check_has_episodes()
-    return write(_close, state, (conform_mask(mask, state.schema.axes),), donate)
+    return write(_close, state, (conform_mask(mask, state.schema.axes),), donate, env_axis=0)
 
 
 def _append(state: State, steps: Any, mask: Array | None) -> State:
-    leaf, envs = jax.tree.leaves(steps)[0], state.num_envs or 1
+    leaf, envs = jax.tree.leaves(steps)[0], state.envs
     given = leaf.ndim - state.schema.leaves[0].ndim
     block = (math.prod(leaf.shape[:given]) // envs, envs)
     if block[0] == 0:
@@ -71,15 +71,28 @@ def _close(state: State, mask: Array | None) -> State:
 
 
 @functools.cache
-def _compiled(update: Callable[..., State], donate: bool) -> Callable[..., State]:
-    return jax.jit(update, donate_argnums=0 if donate else ())
+def _compiled(
+    update: Callable[..., State], donate: bool, env_axis: int | None
+) -> Callable[..., State]:
+    @functools.wraps(update)
+    def on_shards(state: State, *arguments: Any) -> State:
+        return state.shards.write(update, state, *arguments, axis=env_axis)
+
+    return jax.jit(on_shards, donate_argnums=0 if donate else ())
 
 
 def write(
-    update: Callable[..., State], state: State, arguments: tuple[Any, ...], donate: bool
+    update: Callable[..., State],
+    state: State,
+    arguments: tuple[Any, ...],
+    donate: bool,
+    env_axis: int | None = None,
 ) -> State:
-    """Runs `update(state, *arguments)` compiled. The arguments must have been checked."""
-    updated = _compiled(update, donate)(state, *arguments)
+    """Runs `update(state, *arguments)` compiled. The arguments must have been checked.
+
+    Each shard gets its envs' part of the arguments, or without an `env_axis` all of them.
+    """
+    updated = _compiled(update, donate, env_axis)(state, *arguments)
     if not donate and is_concrete(updated.cursor) and state.nbytes > _LARGE_STATE_BYTES:
         buffer = (state.schema, state.capacity)
         if buffer not in _warned_about:

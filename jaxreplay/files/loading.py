@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding
 
 from jaxreplay.episodes.records import Cursor, tag_of
 from jaxreplay.episodes.state import State
@@ -18,28 +19,30 @@ from jaxreplay.files.tables import (
     Leaf,
     Streams,
     blocks,
-    is_key,
     observation_leaves,
     row_leaves,
     stored_type,
 )
 from jaxreplay.npz import Path, StoredArray, open_npz
-from jaxreplay.pytrees import map_rows
+from jaxreplay.pytrees import PyTree, map_rows
+from jaxreplay.storage.packing import as_bits, from_bits
 from jaxreplay.storage.ring import Ring
+from jaxreplay.storage.shards import Shards
 from jaxreplay.storage.sum_tree import SumTree
 
 _Read = Callable[[Block], np.ndarray]
 
 
-def load(path: Path, *, like: Any = None) -> State:
+def load(path: Path, *, like: Any = None, sharding: NamedSharding | None = None) -> State:
     """Reads what `save` wrote. The same key then gives the same batch as before.
 
     Args:
         like: The example given to `init`, or a state made from it. It is needed only for
             containers other than dicts, tuples and lists.
+        sharding: As for `init`, whatever the saved state's was. Every process must call `load`.
     """
     with open_npz(path) as arrays:
-        return _Loader(str(path), arrays, read_manifest(str(path), arrays, like)).state()
+        return _Loader(str(path), arrays, read_manifest(str(path), arrays, like, sharding)).state()
 
 
 class _Loader:
@@ -89,12 +92,14 @@ class _Loader:
         return dataclasses.replace(
             empty,
             priorities=self._priorities(),
-            cursor=Cursor(**jax.tree.map(_like, cursor, empty.cursor._asdict())),
-            rows=_filled(empty.rows, streams.steps, newest["row_slot"], rows),
-            observations=_filled(
+            cursor=self._put(Cursor._make(cursor[name] for name in Cursor._fields), empty.cursor),
+            rows=self._filled(empty.rows, streams.steps, newest["row_slot"], rows),
+            observations=self._filled(
                 empty.observations, streams.observations, newest["next_obs_slot"], observations
             ),
-            episodes=_filled(empty.episodes, streams.episodes, newest["episode_slot"], extents),
+            episodes=self._filled(
+                empty.episodes, streams.episodes, newest["episode_slot"], extents
+            ),
         )
 
     def _episodes(self) -> tuple[_Read, list[_Read], np.ndarray]:
@@ -136,11 +141,12 @@ class _Loader:
 
     def _priorities(self) -> Any:
         empty, streams, rows = self._empty.priorities, self._streams, self._empty.rows
+        shards = self._empty.shards
         if empty is None:
             return None
         stored = self._array("masses", streams.steps.sum(), (), np.float32)
-        numbers = {
-            name: self._array(f"priority/{name}", like.size, (), like.dtype)[:]
+        numbers: dict[str, Any] = {
+            name: self._put(self._array(f"priority/{name}", like.size, (), like.dtype)[:], like)
             for name in empty.NUMBERS
             for like in [getattr(empty, name)]
         }
@@ -150,12 +156,33 @@ class _Loader:
             masses[block.stream, block.slots(rows, streams.rotation)] = values
         return dataclasses.replace(
             empty,
-            tree=_tree_of(masses.reshape(*self._empty.stack_shape, rows.envs, rows.slots)),
-            **{name: _like(values, getattr(empty, name)) for name, values in numbers.items()},
+            tree=_tree_of(shards, shards.put(masses.reshape(*self._empty.cursor.size.shape, -1))),
+            **numbers,
         )
 
+    def _put(self, values: PyTree, types: PyTree) -> PyTree:
+        shaped = jax.tree.map(lambda x, to: x.astype(to.dtype).reshape(to.shape), values, types)
+        return self._empty.shards.put(shaped)
+
+    def _filled(
+        self, empty: Ring, counts: np.ndarray, newest: np.ndarray, leaves: list[_Read]
+    ) -> Ring:
+        shards = self._empty.shards
+        ring = shards.create(lambda: jax.tree.map(jnp.zeros_like, empty))
+        for block in blocks(ring, counts) if leaves else ():
+            entries = (
+                block.stream,
+                block.slots(ring, newest),
+                [_padded(read(block), block) for read in leaves],
+            )
+            # Waiting for the previous write keeps blocks from piling up.
+            ring = _write(
+                shards, len(counts) // shards.count, jax.block_until_ready(ring), *entries
+            )
+        return ring
+
     def _reader(self, leaf: Leaf) -> _Read:
-        dtype = np.uint32 if is_key(leaf.type.dtype) else leaf.type.dtype
+        dtype = jax.eval_shape(as_bits, leaf.type).dtype
         return lambda block: _slice(self._arrays[leaf.name], block).view(dtype)
 
     def _array(self, name: str, count: Any, shape: tuple[int, ...], dtype: Any) -> StoredArray:
@@ -179,28 +206,19 @@ def _padded(values: np.ndarray, block: Block) -> np.ndarray:
     return np.concatenate([values, values[-1:].repeat(missing, 0)]) if missing else values
 
 
-def _like(values: np.ndarray, leaf: jax.ShapeDtypeStruct) -> Array:
-    return jnp.array(values.astype(leaf.dtype).reshape(leaf.shape))
+@functools.partial(jax.jit, static_argnames=("shards", "streams_each"), donate_argnames="ring")
+def _write(shards: Shards, streams_each: int, ring: Ring, *entries: Any) -> Ring:
+    def on_shard(ring: Ring, stream: Array, slot: Array, bits: list[Array]) -> Ring:
+        leaves = [from_bits(x, to.dtype) for x, to in zip(bits, ring.packing.leaves, strict=True)]
+        owner, stream = jnp.divmod(stream, streams_each)
+        return ring.overwrite(stream, slot, leaves, where=owner == shards.index)
+
+    return shards.write(on_shard, ring, *entries)
 
 
-def _filled(empty: Ring, counts: np.ndarray, newest: np.ndarray, leaves: list[_Read]) -> Ring:
-    ring = jax.tree.map(jnp.zeros_like, empty)
-    for block in blocks(ring, counts) if leaves else ():
-        values = [_padded(read(block), block) for read in leaves]
-        # Waiting for the previous write keeps blocks from piling up.
-        ring = _write(jax.block_until_ready(ring), block.stream, block.slots(ring, newest), values)
-    return ring
+@functools.partial(jax.jit, static_argnames="shards")
+def _tree_of(shards: Shards, masses: Array) -> SumTree:
+    def on_shard(masses: Array) -> SumTree:
+        return map_rows(lambda x: SumTree.of(x, shards.count), masses.shape[:-2], masses)
 
-
-@functools.partial(jax.jit, donate_argnames="ring")
-def _write(ring: Ring, stream: Array, slot: Array, values: list[Array]) -> Ring:
-    values = [
-        jax.random.wrap_key_data(x, dtype=leaf.dtype) if is_key(leaf.dtype) else x
-        for x, leaf in zip(values, ring.packing.leaves, strict=True)
-    ]
-    return ring.overwrite(stream, slot, values, where=jnp.bool_(True))
-
-
-@jax.jit
-def _tree_of(masses: Array) -> SumTree:
-    return map_rows(SumTree.of, masses.shape[:-2], masses)
+    return shards.read(on_shard, masses, axis=0)

@@ -14,10 +14,11 @@ from jax.tree_util import keystr, tree_leaves_with_path
 from jaxreplay.episodes.schema import Schema, summary
 from jaxreplay.episodes.starts import Starts
 from jaxreplay.episodes.state import State
-from jaxreplay.files.tables import is_key
 from jaxreplay.npz import StoredArray
 from jaxreplay.pytrees import PyTree
 from jaxreplay.step import Step
+from jaxreplay.storage.packing import is_key
+from jaxreplay.storage.shards import shards_for
 
 FORMAT, VERSION = "jaxreplay", 1
 
@@ -39,7 +40,7 @@ def manifest_of(state: State) -> np.ndarray:
     return np.frombuffer(json.dumps(manifest).encode(), np.uint8)
 
 
-def read_manifest(name: str, arrays: Mapping[str, StoredArray], like: Any) -> State:
+def read_manifest(name: str, arrays: Mapping[str, StoredArray], like: Any, sharding: Any) -> State:
     """The shapes and dtypes of the state that file `name` holds."""
     manifest = _parse(name, arrays)
     try:
@@ -65,9 +66,11 @@ def read_manifest(name: str, arrays: Mapping[str, StoredArray], like: Any) -> St
         raise ValueError(
             f"like describes {summary(schema.example)}, but {name} holds {summary(leaves)}."
         )
-    state = jax.eval_shape(
-        lambda: empty(schema).with_priorities(0, 0, starts) if starts else empty(schema)
-    )
+    if stack and sharding is not None:
+        raise ValueError(f"{name} holds a stack of {stack} buffers, which cannot be sharded.")
+    state = jax.eval_shape(lambda: empty(schema, shards=shards_for(sharding, num_envs)))
+    if starts:
+        state = jax.eval_shape(lambda state: state.with_priorities(0, 0, starts), state)
     return jax.tree.map(lambda leaf: leaf.update(shape=stack + leaf.shape), state)
 
 

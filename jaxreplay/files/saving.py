@@ -1,53 +1,74 @@
 """From a state to a file's arrays, a few megabytes at a time."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import multihost_utils
 
-from jaxreplay.episodes.records import Extent, flags_of
+from jaxreplay.episodes.records import Cursor, Extent, flags_of
 from jaxreplay.episodes.state import State, check_state
 from jaxreplay.files.manifest import manifest_of
 from jaxreplay.files.tables import (
+    Leaf,
     Streams,
     blocks,
     observation_leaves,
     row_leaves,
     stored_type,
-    without_key,
 )
 from jaxreplay.npz import Blocks, Path, write_npz
 from jaxreplay.pytrees import is_concrete, map_rows
+from jaxreplay.storage.packing import as_bits
 from jaxreplay.storage.ring import Ring
+from jaxreplay.storage.shards import Shards
 from jaxreplay.storage.sum_tree import SumTree
-
-_read_masses = jax.jit(SumTree.read)
 
 
 def save(path: Path, state: State) -> None:
     """Writes everything in `state`, or in a stack of states, to one npz file.
 
-    A file already at `path` is replaced only once the new one is whole.
+    A file already at `path` is replaced only once the new one is whole. For a state that spans
+    processes, all of them must call `save`.
     """
     if isinstance(path, State):
         raise TypeError("save takes the path first: save(path, state).")
     check_state(state, may_be_stack=True)
     if not is_concrete(state):
         raise TypeError("save cannot run under jit, scan or vmap. Save the state that they return.")
-    write_npz(path, _arrays(state))
+    if state.stack_shape and state.sharding:
+        raise ValueError("A stack of sharded states cannot be saved as one. Save each of them.")
+    is_local = getattr(state.cursor.size, "is_fully_addressable", True)
+    with state.readable() as readable:
+        (write_npz if is_local else _write_together)(path, _arrays(readable))
+
+
+def _write_together(path: Path, arrays: dict[str, Blocks]) -> None:
+    """Every process takes part in each read, and the first one writes."""
+    is_writer, failure = jax.process_index() == 0, None
+    if is_writer:
+        try:
+            write_npz(path, arrays)
+        except OSError as error:
+            failure = error
+    # The others would wait for ever for reads that a failed writer had left out.
+    for array in arrays.values():
+        for _ in array.blocks:
+            pass
+    if multihost_utils.broadcast_one_to_all(failure is not None):
+        raise failure or OSError(f"Process 0 could not write {path}.")
 
 
 def _arrays(state: State) -> dict[str, Blocks]:
-    cursor = jax.tree.map(lambda leaf: np.array(leaf, np.int64).ravel(), state.cursor)
+    cursor, episodes = jax.tree.map(lambda x: np.array(x, np.int64).ravel(), _counts(state))
     streams = Streams(
         written=cursor.era << 32 | cursor.serial,
         steps=cursor.size,
-        episodes=np.array(
-            0 * cursor.size if state.holds_items else _episodes(state), np.int64
-        ).ravel(),
+        episodes=episodes,
         is_open=(cursor.open_length > 0).astype(np.int64),
         unflagged_resets=cursor.unflagged_resets,
         rotation=cursor.row_slot,
@@ -55,56 +76,69 @@ def _arrays(state: State) -> dict[str, Blocks]:
     arrays = {"manifest": Blocks.of(manifest_of(state))}
     arrays |= {f"streams/{name}": Blocks.of(values) for name, values in streams._asdict().items()}
 
-    steps = functools.partial(_table, state.rows, streams.steps, cursor.row_slot)
-    observations = functools.partial(
-        _table, state.observations, streams.observations, cursor.next_obs_slot
+    steps = _Table(state.shards, state.rows, streams.steps, cursor.row_slot)
+    observations = _Table(
+        state.shards, state.observations, streams.observations, cursor.next_obs_slot
     )
-    for table, ring, leaves in [
-        (steps, state.rows, row_leaves(state.schema)),
-        (observations, state.observations, observation_leaves(state.schema)),
-    ]:
-        for leaf in leaves:
-            read = functools.partial(_read_leaf, ring, leaf.position)
-            arrays[leaf.name] = table(read, *stored_type(leaf.type))
+    arrays |= {leaf.name: steps.leaf(leaf) for leaf in row_leaves(state.schema)}
+    arrays |= {leaf.name: observations.leaf(leaf) for leaf in observation_leaves(state.schema)}
     if not state.holds_items:
-        for i, name in enumerate(["terminated", "truncated"]):
-            arrays[name] = steps(functools.partial(_read_flag, state.rows, i), (), bool)
-        read = functools.partial(_read_leaf, state.episodes, Extent._fields.index("length"))
-        arrays["episode_lengths"] = _table(
-            state.episodes, streams.episodes, cursor.episode_slot, read, (), np.int32
-        )
+        extents = _Table(state.shards, state.episodes, streams.episodes, cursor.episode_slot)
+        arrays["terminated"], arrays["truncated"] = steps.flag(0), steps.flag(1)
+        length = Extent._fields.index("length")
+        arrays["episode_lengths"] = extents.read(state.episodes, length, (), np.int32)
     if priorities := state.priorities:
-        arrays["masses"] = steps(functools.partial(_read_masses, priorities.tree), (), np.float32)
+        arrays["masses"] = steps.read(priorities.tree, 0, (), np.float32)
         for name in priorities.NUMBERS:
             arrays[f"priority/{name}"] = Blocks.of(np.array(getattr(priorities, name)).ravel())
     return arrays
 
 
-def _table(
-    ring: Ring,
-    counts: np.ndarray,
-    newest: np.ndarray,
-    read: Callable[[Any, Any], Array],
-    shape: tuple[int, ...],
-    dtype: Any,
-) -> Blocks:
-    def values() -> Iterator[np.ndarray]:
-        for block in blocks(ring, counts):
-            padded = np.asarray(read(block.stream, block.slots(ring, newest)))
-            yield padded[: block.stop - block.start]
-
-    return Blocks((int(counts.sum()), *shape), dtype, values())
-
-
 @jax.jit
-def _episodes(state: State) -> Array:
-    return map_rows(State.episodes_held, state.stack_shape, state)
+def _counts(state: State) -> tuple[Cursor, Array]:
+    """The cursor and the number of episodes, on every process."""
+
+    def on_shard(state: State) -> tuple[Cursor, Array]:
+        if state.holds_items:
+            return state.shards.join((state.cursor, jnp.zeros_like(state.cursor.size)))
+        return state.shards.join(
+            (state.cursor, map_rows(State.episodes_held, state.stack_shape, state))
+        )
+
+    return state.shards.read(on_shard, state, axis=None)
 
 
-@functools.partial(jax.jit, static_argnames="position")
-def _read_leaf(ring: Ring, position: int, stream: Array, slot: Array) -> Array:
-    return without_key(jax.tree.leaves(ring.read(stream, slot))[position])
+class _Table(NamedTuple):
+    shards: Shards
+    ring: Ring
+    counts: np.ndarray
+    newest: np.ndarray
+
+    def leaf(self, leaf: Leaf) -> Blocks:
+        return self.read(self.ring, leaf.position, *stored_type(leaf.type))
+
+    def flag(self, which: int) -> Blocks:
+        tags = self.read(self.ring, 0, (), bool)
+        return tags._replace(blocks=(flags_of(block)[which] for block in tags.blocks))
+
+    def read(
+        self, store: Ring | SumTree, position: int, shape: tuple[int, ...], dtype: Any
+    ) -> Blocks:
+        """One leaf of what `store` has in the ring's slots."""
+
+        def values() -> Iterator[np.ndarray]:
+            for block in blocks(self.ring, self.counts):
+                owner, stream = np.divmod(block.stream, len(self.counts) // self.shards.count)
+                slot = block.slots(self.ring, self.newest)
+                bits = _read_bits(self.shards, position, store, owner, stream, slot)
+                yield np.asarray(bits)[: block.stop - block.start]
+
+        return Blocks((int(self.counts.sum()), *shape), dtype, values())
 
 
-def _read_flag(rows: Ring, which: int, stream: Array, slot: Array) -> Any:
-    return flags_of(np.asarray(_read_leaf(rows, 0, stream, slot)))[which]
+@functools.partial(jax.jit, static_argnames=("shards", "position"))
+def _read_bits(shards: Shards, position: int, store: Ring | SumTree, *where: Array) -> Array:
+    def on_shard(store: Ring | SumTree, owner: Array, stream: Array, slot: Array) -> Array:
+        return as_bits(shards.of_owner(owner, jax.tree.leaves(store.read(stream, slot))[position]))
+
+    return shards.read(on_shard, store, *where, axis=None)

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxreplay.episodes.schema import Schema
+from jaxreplay.storage.packing import as_bits
 from jaxreplay.storage.ring import Ring
 
 _BLOCK_BYTES = 2**24
@@ -87,15 +86,7 @@ def blocks(ring: Ring, counts: np.ndarray) -> Iterator[Block]:
 
 
 def stored_type(leaf: jax.ShapeDtypeStruct) -> tuple[tuple[int, ...], np.dtype]:
-    """The shape and dtype of one entry in a file."""
-    leaf = jax.eval_shape(without_key, leaf)
-    is_numpys = leaf.dtype.isbuiltin == 1
-    return leaf.shape, leaf.dtype if is_numpys else np.dtype(f"u{leaf.dtype.itemsize}")
-
-
-def without_key(values: Array) -> Array:
-    return jax.random.key_data(values) if is_key(values.dtype) else values
-
-
-def is_key(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    """The shape and dtype of one entry in a file: its bits, if NumPy lacks its dtype."""
+    bits = jax.eval_shape(as_bits, leaf)
+    is_numpys = isinstance(leaf.dtype, np.dtype) and leaf.dtype.isbuiltin == 1
+    return bits.shape, leaf.dtype if is_numpys else np.dtype(f"u{bits.dtype.itemsize}")

@@ -13,7 +13,7 @@ from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
 from jaxreplay.hindsight.relabel import relabel
 from jaxreplay.hindsight.task import Hindsight, check_hindsight
-from jaxreplay.pytrees import zero_unless
+from jaxreplay.pytrees import select, zero_unless
 from jaxreplay.sampling import get
 from jaxreplay.step import Step
 
@@ -30,15 +30,18 @@ def newest_episode(state: State, max_length: int) -> Index:
 
 @functools.partial(jax.jit, static_argnames="max_length")
 def _newest_episode(state: State, max_length: int) -> Index:
-    def in_env(env: Array) -> Index:
+    def in_env(state: State, env: Array) -> Index:
         reader = Reader(state, Place.of(state, env, jnp.int32(0), jnp.bool_(True)))
         offsets = jnp.arange(max_length, dtype=jnp.int32)
         offsets -= jnp.minimum(reader.steps_before, max_length - 1)
         return zero_unless(offsets <= 0, reader.index(offsets))
 
+    def in_all_envs(state: State) -> Index:
+        return jax.vmap(in_env, (None, 0), 1)(state, jnp.arange(state.envs, dtype=jnp.int32))
+
     if state.num_envs is None:
-        return in_env(jnp.int32(0))
-    return jax.vmap(in_env, out_axes=1)(jnp.arange(state.num_envs, dtype=jnp.int32))
+        return in_env(state, jnp.int32(0))
+    return state.shards.read(in_all_envs, state, axis=1)
 
 
 def with_relabeled_copies(
@@ -63,13 +66,15 @@ def with_relabeled_copies(
 def _with_copies(
     state: State, key: Array, index: Index, hindsight: Hindsight, copies: int
 ) -> tuple[Step, Array]:
-    stored = jax.tree.map(
-        lambda leaf: jnp.repeat(leaf if index.shape else leaf[None], copies + 1, axis=0),
-        get(state, index),
+    index = index if index.shape else jax.tree.map(lambda leaf: leaf[None], index)
+    repeated = jax.tree.map(
+        lambda x: jnp.stack([x] * (copies + 1), axis=1).reshape(
+            len(x) * (copies + 1), *x.shape[1:]
+        ),
+        index,
     )
+    stored = get(state, repeated)
     relabeled = relabel(state, key, stored, dataclasses.replace(hindsight, probability=1))
-    batch = jax.tree.map(
-        lambda old, new: new.at[:: copies + 1].set(old[:: copies + 1]), stored, relabeled
-    )
+    batch = select(jnp.arange(len(repeated.env)) % (copies + 1) == 0, stored, relabeled)
     fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(Step)}
     return Step(**{**fields, "truncated": jnp.ones_like(batch.truncated)}), batch.valid

@@ -12,7 +12,7 @@ from jax import Array
 from jaxreplay import randomness
 from jaxreplay.arguments import check_key, check_type
 from jaxreplay.episodes.eligibility import eligible
-from jaxreplay.episodes.index import Place
+from jaxreplay.episodes.index import Place, map_index
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
 from jaxreplay.goals.base import Strategy, draw_goal, for_each_row
@@ -23,7 +23,7 @@ from jaxreplay.hindsight.task import (
     obs_under,
     step_under,
 )
-from jaxreplay.pytrees import PyTree, is_concrete, map_rows, select
+from jaxreplay.pytrees import PyTree, is_concrete, select
 from jaxreplay.step import Step
 from jaxreplay.storage.gather import computed_once
 from jaxreplay.views.base import Batch, BatchT, read_row
@@ -47,27 +47,35 @@ def relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> Ba
 
 @jax.jit
 def _relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> BatchT:
-    def relabel_row(
-        row: BatchT, place: Place, strategy: Strategy, coin_key: Array, goal_key: Array
-    ) -> BatchT:
-        stored = Reader(state, place)
-        source, there, offset = draw_goal(strategy, goal_key, stored)
-        goal = goal_reached_at(hindsight, there.obs(offset))
-        kept = {field.name: getattr(row, field.name) for field in dataclasses.fields(Batch)}
-        new = dataclasses.replace(
-            read_row(row.view, _UnderGoal(stored, hindsight, goal, row.view.span)),
-            **kept | {"relabeled": jnp.bool_(True), "goal_index": source.index},
-        )
-        _check_types(row, new)
-        chosen = randomness.quantile(coin_key) < jnp.asarray(hindsight.probability, jnp.float32)
-        return select(computed_once(chosen & place.valid & there.valid), new, row)
-
     shape = batch.index.shape
-    places = eligible(state, history=batch.view.history).restrict(Place.find(state, batch.index))
     strategies = for_each_row(hindsight.strategy, shape)
-    coin_keys = randomness.split(key, shape, randomness.COINS)
-    goal_keys = randomness.split(key, shape, randomness.GOALS)
-    return map_rows(relabel_row, shape, batch, places, strategies, coin_keys, goal_keys)
+    keys = (randomness.split(key, shape, stream) for stream in (randomness.COINS, randomness.GOALS))
+    return map_index(
+        _relabel_row, state, batch.index, batch, strategies, *keys, shared=(hindsight,)
+    )
+
+
+def _relabel_row(
+    state: State,
+    place: Place,
+    row: BatchT,
+    strategy: Strategy,
+    coin_key: Array,
+    goal_key: Array,
+    hindsight: Hindsight,
+) -> BatchT:
+    place = eligible(state, history=row.view.history).restrict(place)
+    stored = Reader(state, place)
+    source, there, offset = draw_goal(strategy, goal_key, stored)
+    goal = goal_reached_at(hindsight, there.obs(offset))
+    kept = {field.name: getattr(row, field.name) for field in dataclasses.fields(Batch)}
+    new = dataclasses.replace(
+        read_row(row.view, _UnderGoal(stored, hindsight, goal, row.view.span)),
+        **kept | {"relabeled": jnp.bool_(True), "goal_index": source.index},
+    )
+    _check_types(row, new)
+    chosen = randomness.quantile(coin_key) < jnp.asarray(hindsight.probability, jnp.float32)
+    return select(computed_once(chosen & place.valid & there.valid), new, row)
 
 
 class _UnderGoal(Reader):

@@ -69,8 +69,8 @@ def _after_prefetch(column: Array, outer: Array, inner: Array) -> Array:
         positions.append(width - 1)  # An unaligned item may end on one more line.
     touched = jnp.zeros(inner.shape, jnp.int32)
     for position in positions[:_MAX_PREFETCHED_LINES]:
-        word = as_bits(take(column, outer, inner, position))
-        if jnp.issubdtype(word.dtype, jnp.integer):
-            touched |= word.astype(jnp.int32)
+        word = take(column, outer, inner, position)
+        if word.dtype.itemsize <= 4 or jnp.issubdtype(word.dtype, jnp.integer):
+            touched |= as_bits(word).astype(jnp.int32)
     # An index's sign bit is zero, but the compiler cannot know that.
     return computed_once(inner + ((touched & inner) >> 31))

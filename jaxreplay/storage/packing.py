@@ -90,8 +90,20 @@ class Packing:
 
 
 def as_bits(values: Array) -> Array:
-    """Real numbers and booleans as unsigned integers; other dtypes as they are."""
+    """Real numbers, booleans and keys as unsigned integers; complex numbers as they are."""
+    if is_key(values.dtype):
+        return jax.random.key_data(values)
     return _reinterpret(values, _bits_dtype(values.dtype))
+
+
+def from_bits(bits: Array, dtype: Any) -> Array:
+    return (
+        jax.random.wrap_key_data(bits, dtype=dtype) if is_key(dtype) else _reinterpret(bits, dtype)
+    )
+
+
+def is_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _bits_dtype(dtype: Any) -> Any:

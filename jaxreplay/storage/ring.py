@@ -23,13 +23,13 @@ class Ring:
     columns: tuple[Array, ...]
     """Each has an env axis and a slot axis, in the order of `_order`, and then its width."""
     packing: Packing = static()
-    envs: int = static()
     slots: int = static()
+    env_axis: int = static()
 
     @classmethod
     def zeros(cls, item: PyTree, envs: int, slots: int) -> "Ring":
-        packing = Packing.of(item)
-        return cls(packing.zeros(_order(envs, envs, _padded(envs, slots))), packing, envs, slots)
+        ring = cls((), Packing.of(item), slots, env_axis=int(envs >= _TIME_MAJOR_ENVS))
+        return dataclasses.replace(ring, columns=ring.packing.zeros(ring._shape(envs)))
 
     @property
     def item_bytes(self) -> int:
@@ -37,10 +37,11 @@ class Ring:
 
     def resized(self, slots: int, newest: Array) -> "Ring":
         """Another size of ring, whose last slots hold the items up to each env's `newest`."""
-        env, slot = self._grid(slots)
+        ring = dataclasses.replace(self, slots=slots)
+        env, slot = self._order(*jnp.indices(ring._shape(len(newest)), jnp.int32))
         source = self.behind(take(newest, env), jnp.clip(slots - 1 - slot, 0, self.slots - 1))
         columns = tuple(take(column, *self._at(env, source)) for column in self.columns)
-        return dataclasses.replace(self, columns=columns, slots=slots)
+        return dataclasses.replace(ring, columns=columns)
 
     def ahead(self, slot: Array, count: Array) -> Array:
         """The slot `count >= 0` places after `slot`."""
@@ -64,7 +65,8 @@ class Ring:
     def map_first(self, function: Callable[[Array, Array], Array]) -> "Ring":
         """Replaces every item's first leaf with `function(env, leaf)`."""
         column, *others = self.columns
-        leaf = function(self._grid(self.slots)[0], self.packing.unpack_first(column[..., 0]))
+        env = lax.broadcasted_iota(jnp.int32, column.shape[:2], self.env_axis)
+        leaf = function(env, self.packing.unpack_first(column[..., 0]))
         column = column.at[..., 0].set(self.packing.pack_first(leaf))
         return dataclasses.replace(self, columns=(column, *others))
 
@@ -90,23 +92,18 @@ class Ring:
                 columns[column] = columns[column].at[*at, span].set(words, **DROP)
         return dataclasses.replace(self, columns=tuple(columns))
 
-    def _grid(self, slots: int) -> tuple[Array, Array]:
-        """The env and the slot of every place in a column."""
-        grid = jnp.indices(_order(self.envs, self.envs, _padded(self.envs, slots)), jnp.int32)
-        return _order(self.envs, grid[0], grid[1])
+    def _shape(self, envs: int) -> tuple[int, int]:
+        # With a stride of many factors of two, all envs would write to the same cache sets.
+        return self._order(envs, self.slots + (self.env_axis == 0 and self.slots % 256 == 0))
+
+    def _order(self, env: T, slot: T) -> tuple[T, T]:
+        return (slot, env) if self.env_axis else (env, slot)
 
     def _at(self, env: Array, slot: Array) -> tuple[Array, ...]:
         """In a stack of rings, `env` counts through the envs of them all."""
         env, slot = jnp.broadcast_arrays(env, slot)
-        stack = self.columns[0].shape[:-3] if self.columns else ()
-        *ring, env = jnp.unravel_index(env, (*stack, self.envs)) if stack else (env,)
-        return *ring, *_order(self.envs, env, slot)
-
-
-def _padded(envs: int, slots: int) -> int:
-    # With a stride of many factors of two, all envs would write to the same cache sets.
-    return slots + (1 < envs < _TIME_MAJOR_ENVS and slots % 256 == 0)
-
-
-def _order(envs: int, env: T, slot: T) -> tuple[T, T]:
-    return (slot, env) if envs >= _TIME_MAJOR_ENVS else (env, slot)
+        if not self.columns or self.columns[0].ndim == 3:
+            return self._order(env, slot)
+        *stack, outer, inner, _ = self.columns[0].shape
+        *ring, env = jnp.unravel_index(env, (*stack, self._order(outer, inner)[0]))
+        return *ring, *self._order(env, slot)

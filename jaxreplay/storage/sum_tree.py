@@ -34,8 +34,9 @@ class SumTree:
     """Each is `[envs, nodes]`, from the slots upwards."""
 
     @classmethod
-    def of(cls, masses: Array) -> "SumTree":
-        return cls(tuple(_pyramid(masses, _MAX_TOP)))
+    def of(cls, masses: Array, shards: int = 1) -> "SumTree":
+        """From `masses[envs, slots]`, which may be one of several `shards` of a tree's."""
+        return cls(tuple(_pyramid(masses, _MAX_TOP // shards)))
 
     def read(self, env: Array, slot: Array) -> Array:
         """In a stack of trees, `env` counts through the envs of them all."""
