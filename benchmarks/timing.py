@@ -1,5 +1,7 @@
-"""Times a cycle the way users run it, with every output kept alive."""
+"""Runs a cycle the way users do, with every output kept alive."""
 
+import dataclasses
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,81 +9,125 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from workloads import COPIES, Workload
 
-_ROUNDS = 41
+import jaxreplay as jrp
 
-Timer = Callable[[], float]
-"""Runs many cycles, and returns the microseconds that one took."""
+_MAX_CYCLES = 4096
+_SECONDS_A_TURN = 0.025
+_FILL_BYTES = 2**24
 
 
 class Buffer(NamedTuple):
-    """A full buffer, and the two halves of its cycle."""
+    """An empty buffer and its functions. `add` takes `[time, envs]` steps."""
 
     state: Any
-    add: Callable[[Any, Any], Any]
+    add: Callable[[Any, jrp.Step], Any]
     sample: Callable[[Any, Array], Any]
-    step_at: Callable[[Array], Any]
+    update: Callable[[Any, Any, Array], Any] | None = None
+    """Sets the priorities of a batch from errors."""
 
 
-def in_scan(buffer: Buffer, cycles: int, copies: int | None = None) -> Timer:
-    """One donated scan that adds each batch into an accumulator, vmapped over `copies`."""
+class Contender(NamedTuple):
+    run: Callable[[int], float]
+    """Runs so many cycles, and gives the seconds that they took."""
+    megabytes: float
+    compile_seconds: float | None = None
 
-    def cycle(carry: Any, key: Array) -> tuple[Any, None]:
-        state, total, t = carry
-        state = buffer.add(state, buffer.step_at(t))
-        return (state, jax.tree.map(jnp.add, total, buffer.sample(state, key)), t + 1), None
 
-    def scan(carry: Any, keys: Array) -> Any:
-        return jax.lax.scan(cycle, carry, keys)[0]
+def filled(work: Workload, state: Any, add: Callable[[Any, jrp.Step], Any]) -> Any:
+    """Adds more than the capacity, in large blocks."""
+    slots, step_bytes = work.capacity // work.envs, size_of(work.example())
+    block = dataclasses.replace(
+        work, time=min(slots, 1 + _FILL_BYTES // step_bytes // work.envs) // 2 + 1
+    )
+    step_at = block.steps()
 
-    batch = jax.eval_shape(buffer.sample, buffer.state, jax.random.key(0))
-    carry = buffer.state, jax.tree.map(jnp.zeros_like, batch), jnp.int32(0)
-    if copies:
-        carry = jax.tree.map(lambda leaf: jnp.stack([leaf] * copies), carry)
-    run = jax.jit(jax.vmap(scan) if copies else scan, donate_argnums=0)
-    seeds = iter(range(2**31))
+    def fill(state: Any) -> Any:
+        return lax.fori_loop(0, slots // block.time + 2, lambda t, s: add(s, step_at(t)), state)
 
-    def timer() -> float:
+    return jax.jit(fill, donate_argnums=0)(state)
+
+
+def size_of(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def compiled_loop(work: Workload, buffer: Buffer) -> Contender:
+    """One donated loop, as `scan` compiles to, that adds each batch into an accumulator."""
+    step_at, errors = work.steps(), jnp.asarray(some_errors(work))
+
+    def loop(carry: Any, keys: Array, cycles: Array) -> Any:
+        def cycle(i: Array, carry: Any) -> Any:
+            state, total, t = carry
+            state = buffer.add(state, step_at(t))
+            batch = buffer.sample(state, keys[i])
+            if buffer.update:
+                state = buffer.update(state, batch, errors[t % len(errors)])
+            return state, jax.tree.map(jnp.add, total, batch), t + 1
+
+        return lax.fori_loop(0, cycles, cycle, carry)
+
+    state = filled(work, buffer.state, buffer.add)
+    total = jax.tree.map(jnp.zeros_like, jax.jit(buffer.sample)(state, jax.random.key(0)))
+    carry, shape, seeds = (state, total, jnp.int32(0)), (_MAX_CYCLES,), itertools.count()
+    if work.interface == "vmap":
+        carry, shape = jax.tree.map(lambda x: jnp.stack([x] * COPIES), carry), (COPIES, *shape)
+    function = jax.vmap(loop, (0, 0, None)) if work.interface == "vmap" else loop
+
+    jax.clear_caches()
+    keys = jax.random.split(jax.random.key(0), shape)
+    started = time.perf_counter()
+    program = jax.jit(function, donate_argnums=0).lower(carry, keys, np.int32(0)).compile()
+    seconds, memory = time.perf_counter() - started, program.memory_analysis()
+
+    def run(cycles: int) -> float:
         nonlocal carry
-        shape = (copies, cycles) if copies else (cycles,)
         keys = jax.random.split(jax.random.key(next(seeds)), shape).block_until_ready()
         started = time.perf_counter()
-        carry = jax.block_until_ready(run(carry, keys))
-        return (time.perf_counter() - started) / cycles * 1e6
+        carry = jax.block_until_ready(program(carry, keys, np.int32(cycles)))
+        return time.perf_counter() - started
 
-    return timer
+    devices = len(jax.tree.leaves(state)[0].devices())
+    megabytes = devices * (memory.output_size_in_bytes + memory.temp_size_in_bytes) / 1e6
+    return Contender(run, megabytes, seconds)
 
 
-def from_python(buffer: Buffer, cycles: int) -> Timer:
-    """Two calls a cycle, on steps that are already on the device."""
-    state = buffer.state
-    steps = [buffer.step_at(jnp.int32(t)) for t in range(cycles)]
-    seeds = iter(range(2**31))
+def from_python(cycle: Callable[[int], Any], megabytes: float) -> Contender:
+    """`cycle` gets a running count, and returns once its batch is ready."""
+    counter = itertools.count()
 
-    def timer() -> float:
-        nonlocal state
-        keys = jax.block_until_ready(list(jax.random.split(jax.random.key(next(seeds)), cycles)))
+    def run(cycles: int) -> float:
         started = time.perf_counter()
-        for step, key in zip(steps, keys, strict=True):
-            state = buffer.add(state, step)
-            jax.tree.leaves(buffer.sample(state, key))[0].block_until_ready()
-        return (time.perf_counter() - started) / cycles * 1e6
+        for t in itertools.islice(counter, cycles):
+            cycle(t)
+        return time.perf_counter() - started
 
-    return timer
+    return Contender(run, megabytes)
 
 
-def print_table(columns: list[str], pairs: dict[str, tuple[Timer, Timer]]) -> None:
-    """Prints the median of each timer, and of `first / second` with its range.
+def host_steps(work: Workload) -> list[jrp.Step]:
+    """`[envs]` steps in NumPy arrays, as a host env gives them. They repeat without a seam."""
+    steps = jax.device_get(dataclasses.replace(work, time=400).steps()(jnp.int32(0)))
+    return [jax.tree.map(lambda x, t=t: x[t], steps) for t in range(400)]
 
-    Every round runs all the timers, so that they share whatever else happens to the machine.
-    """
-    if not pairs:
-        return
-    _warm_up, *rounds = ([(a(), b()) for a, b in pairs.values()] for _ in range(1 + _ROUNDS))
-    print(f"\nJAX {jax.__version__} on {jax.devices()[0].device_kind}; microseconds a cycle\n")
-    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    for name, times in zip(pairs, np.swapaxes(rounds, 0, 1), strict=True):
-        (first, second), ratios = np.median(times, axis=0), times[:, 0] / times[:, 1]
-        ratio = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
-        print(f"| {name} | {first:.1f} | {second:.1f} | {ratio} |", flush=True)
+
+def host_keys() -> list[Array]:
+    return list(jax.random.split(jax.random.key(0), _MAX_CYCLES))
+
+
+def some_errors(work: Workload) -> np.ndarray:
+    return np.random.default_rng(0).exponential(size=(8, work.batch_size)).astype(np.float32)
+
+
+def race(contenders: dict[str, Contender], rounds: int) -> dict[str, np.ndarray]:
+    """Microseconds a cycle in each round. All take turns, so they share the machine's moods."""
+    cycles = {}
+    for name, contender in contenders.items():
+        cycles[name] = 1
+        for _ in range(4):
+            seconds = contender.run(cycles[name]) / cycles[name]
+            cycles[name] = int(np.clip(_SECONDS_A_TURN / seconds, 1, _MAX_CYCLES))
+    times = [[c.run(cycles[n]) / cycles[n] for n, c in contenders.items()] for _ in range(rounds)]
+    return dict(zip(contenders, np.transpose(times) * 1e6, strict=True))

@@ -1,6 +1,7 @@
 """A replay buffer for JAX that knows where episodes end."""
 
 from jaxreplay import datasets, goals
+from jaxreplay.browsing import episode_table, read_episode
 from jaxreplay.creation import init, init_items
 from jaxreplay.episodes.extras import update_extras
 from jaxreplay.episodes.index import Index, locate
@@ -49,6 +50,7 @@ __all__ = [
     "can_sample",
     "datasets",
     "end_episode",
+    "episode_table",
     "extend",
     "get",
     "goals",
@@ -57,6 +59,7 @@ __all__ = [
     "load",
     "locate",
     "newest_episode",
+    "read_episode",
     "relabel",
     "resize",
     "returns_to_go",

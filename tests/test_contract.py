@@ -124,6 +124,8 @@ def test_after_every_write(capacity, envs, mean_episode_length):
             assert_holds(state, model, VIEWS["three steps"])
             assert_holds(state, model, VIEWS["everything"])
             assert_holds(state, model, VIEWS["cross" if envs % 2 else "pad"])
+            written = sum(min(len(stream), model.slots) for stream in model.streams)
+            assert state.early_evictions == written - len(model.held())
         assert f"episodes={model.episodes()}," in repr(state)
 
 

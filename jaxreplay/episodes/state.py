@@ -18,11 +18,10 @@ from jax import Array
 from jax.sharding import NamedSharding
 
 from jaxreplay.arguments import check_type, positive_int, scalar
-from jaxreplay.episodes.describe import describe
 from jaxreplay.episodes.records import Cursor, Extent, Row, episode_slot_of
 from jaxreplay.episodes.schema import Schema
 from jaxreplay.episodes.starts import Starts
-from jaxreplay.pytrees import is_concrete, record, static
+from jaxreplay.pytrees import is_concrete, map_rows, record, static
 from jaxreplay.storage.ring import Ring
 from jaxreplay.storage.shards import Shards, readable
 from jaxreplay.storage.sum_tree import SumTree
@@ -136,6 +135,11 @@ class State:
         return self.cursor.unflagged_resets.sum(-1, dtype=jnp.int32)
 
     @property
+    def early_evictions(self) -> Array:
+        """How many more transitions would be held, were episodes as long as declared."""
+        return _early_evictions(self)
+
+    @property
     def skipped_priorities(self) -> Array:
         """How many errors `update_priorities` has skipped because they were not finite."""
         if self.priorities is None:
@@ -183,7 +187,14 @@ class State:
         return isinstance(sizes, jax.Array) and is_concrete(sizes) and sizes.is_deleted()
 
     def __repr__(self) -> str:
-        return describe(self)
+        from jaxreplay.display.text import state_text
+
+        return state_text(self)
+
+    def _repr_html_(self) -> str:
+        from jaxreplay.display.html import state_html
+
+        return state_html(self)
 
 
 def ring_sizes(capacity: int, envs: int, mean_episode_length: float | None) -> tuple[int, int]:
@@ -210,6 +221,28 @@ def size(state: State) -> Array:
 @jax.jit
 def _size(sizes: Array) -> Array:
     return sizes.sum(dtype=jnp.int32)
+
+
+@jax.jit
+def counts_by_env(state: State) -> tuple[Cursor, Array]:
+    """The cursor and the number of episodes held, on every process. `state` may be a stack."""
+
+    def on_shard(state: State) -> tuple[Cursor, Array]:
+        episodes = jnp.zeros_like(state.cursor.size)
+        if not state.holds_items:
+            episodes = map_rows(State.episodes_held, state.stack_shape, state)
+        return state.shards.join((state.cursor, episodes))
+
+    return state.shards.read(on_shard, state, axis=None)
+
+
+@jax.jit
+def _early_evictions(state: State) -> Array:
+    (cursor, episodes), slots = counts_by_env(state), state.rows.slots
+    written = jnp.where(cursor.era > 0, slots, jnp.minimum(cursor.serial, slots)).astype(jnp.int32)
+    # An episode's last step frees two observations when it leaves.
+    is_full = cursor.size + episodes >= state.observations.slots - 1
+    return jnp.where(is_full, written - cursor.size, 0).sum(-1, dtype=jnp.int32)
 
 
 def check_state(state: State, *, may_be_stack: bool = False) -> None:

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from jaxreplay.episodes.records import Cursor, Extent, flags_of
-from jaxreplay.episodes.state import State, check_state
+from jaxreplay.episodes.records import Extent, flags_of
+from jaxreplay.episodes.state import State, check_state, counts_by_env
 from jaxreplay.files.manifest import manifest_of
 from jaxreplay.files.tables import (
     Leaf,
@@ -22,7 +21,7 @@ from jaxreplay.files.tables import (
     stored_type,
 )
 from jaxreplay.npz import Blocks, Path, write_npz
-from jaxreplay.pytrees import is_concrete, map_rows
+from jaxreplay.pytrees import is_concrete
 from jaxreplay.storage.packing import as_bits
 from jaxreplay.storage.ring import Ring
 from jaxreplay.storage.shards import Shards
@@ -64,7 +63,7 @@ def _write_together(path: Path, arrays: dict[str, Blocks]) -> None:
 
 
 def _arrays(state: State) -> dict[str, Blocks]:
-    cursor, episodes = jax.tree.map(lambda x: np.array(x, np.int64).ravel(), _counts(state))
+    cursor, episodes = jax.tree.map(lambda x: np.array(x, np.int64).ravel(), counts_by_env(state))
     streams = Streams(
         written=cursor.era << 32 | cursor.serial,
         steps=cursor.size,
@@ -92,20 +91,6 @@ def _arrays(state: State) -> dict[str, Blocks]:
         for name in priorities.NUMBERS:
             arrays[f"priority/{name}"] = Blocks.of(np.array(getattr(priorities, name)).ravel())
     return arrays
-
-
-@jax.jit
-def _counts(state: State) -> tuple[Cursor, Array]:
-    """The cursor and the number of episodes, on every process."""
-
-    def on_shard(state: State) -> tuple[Cursor, Array]:
-        if state.holds_items:
-            return state.shards.join((state.cursor, jnp.zeros_like(state.cursor.size)))
-        return state.shards.join(
-            (state.cursor, map_rows(State.episodes_held, state.stack_shape, state))
-        )
-
-    return state.shards.read(on_shard, state, axis=None)
 
 
 class _Table(NamedTuple):

@@ -40,6 +40,11 @@ class Batch:
     goal_index: Index = _LATER
     view: "View[Any]" = _LATER
 
+    def _repr_html_(self) -> str:
+        from jaxreplay.display.html import batch_html
+
+        return batch_html(self)
+
 
 @record
 class CustomBatch(Batch):

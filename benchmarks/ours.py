@@ -1,0 +1,103 @@
+"""jaxreplay's side of each cell, and the floor."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from timing import (
+    Buffer,
+    Contender,
+    compiled_loop,
+    filled,
+    from_python,
+    host_keys,
+    host_steps,
+    size_of,
+    some_errors,
+)
+from workloads import EPISODE_LENGTH, GAMMA, THRESHOLD, Workload
+
+import jaxreplay as jrp
+
+HINDSIGHT = jrp.Hindsight(jrp.goals.DistanceReward(THRESHOLD))
+
+
+def over_all_devices() -> NamedSharding:
+    mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
+    return NamedSharding(mesh, PartitionSpec("data"))
+
+
+def buffer_for(work: Workload) -> Buffer:
+    options: dict[str, Any] = {
+        "num_envs": work.envs,
+        "priority": jrp.Priority(view=work.view) if work.prioritized else None,
+        "sharding": over_all_devices() if work.interface == "sharded" else None,
+    }
+    if jax.tree.leaves(work.example().obs)[0].dtype == jnp.uint8:
+        options["mean_episode_length"] = EPISODE_LENGTH
+    init = jrp.init_items if isinstance(work.view, jrp.Items) else jrp.init
+
+    def add(state: jrp.State, steps: jrp.Step) -> jrp.State:
+        # One env that never writes keeps the envs unevenly filled.
+        mask = jnp.indices(steps.reward.shape)[1] > 0 if work.uneven else None
+        return jrp.extend(state, steps, mask=mask)
+
+    def sample(state: jrp.State, key: Array) -> Any:
+        batch = jrp.sample(state, key, work.batch_size, work.view, replace=work.replace, beta=0.4)
+        if work.returns:
+            return batch, jrp.returns_to_go(state, batch.index, GAMMA)
+        return jrp.relabel(state, key, batch, HINDSIGHT) if work.hindsight else batch
+
+    def update(state: jrp.State, batch: jrp.Batch, errors: Array) -> jrp.State:
+        return jrp.update_priorities(state, batch.index, errors, donate=True)
+
+    state = init(work.example(), work.capacity, **options)
+    return Buffer(state, add, sample, update if work.prioritized else None)
+
+
+def jaxreplay(work: Workload) -> Contender:
+    buffer = buffer_for(work)
+    if work.interface not in ("python", "recorder"):
+        return compiled_loop(work, buffer)
+    state = filled(work, buffer.state, buffer.add)
+    steps, keys, errors = host_steps(work), host_keys(), some_errors(work)
+    if work.interface == "recorder":
+        return _recorder(work, state)
+
+    def cycle(t: int) -> None:
+        nonlocal state
+        state = jrp.add(state, steps[t % len(steps)], donate=True)
+        batch = buffer.sample(state, keys[t % len(keys)])
+        if buffer.update:
+            state = buffer.update(state, batch, errors[t % len(errors)])
+        batch.obs.block_until_ready()
+
+    return from_python(cycle, state.nbytes / 1e6)
+
+
+def floor(work: Workload) -> Contender:
+    """The bytes of the steps and of a batch's `Step` fields, each copied in one piece."""
+    buffer = buffer_for(dataclasses.replace(work, capacity=work.envs))
+    batch = jax.eval_shape(buffer.sample, buffer.state, jax.random.key(0))
+    batch = batch[0] if work.returns else batch
+    fields = getattr(batch, "data", batch)
+    read = size_of([getattr(fields, field.name) for field in dataclasses.fields(jrp.Step)])
+    # In rows of 1 KiB, so that offsets fit int32.
+    read, rows = math.ceil(read / 1024), work.capacity * size_of(work.example()) // 1024
+
+    def add(state: tuple[Array, Array], steps: jrp.Step) -> tuple[Array, Array]:
+        store, position = state
+        count = math.ceil(size_of(steps) / 1024)
+        store = lax.dynamic_update_slice(store, jnp.full((count, 256), position), (position, 0))
+        return store, (position + count) % rows
+
+    def sample(state: tuple[Array, Array], key: Array) -> Array:
+        start = jax.random.key_data(key)[0] % (rows - read)
+        return lax.dynamic_slice_in_dim(state[0], start, read)
+
+    state = jnp.zeros((rows, 256), jnp.int32), jnp.int32(0)
+    return compiled_loop(work, Buffer(state, add, sample))

@@ -1,0 +1,1 @@
+"""How states and batches show themselves: what they hold, and never the arrays."""
