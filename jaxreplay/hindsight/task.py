@@ -95,11 +95,11 @@ def obs_under(task: Hindsight, goal: PyTree, obs: PyTree) -> PyTree:
 
 def step_under(task: Hindsight, goal: PyTree, step: Step) -> Step:
     achieved = task.achieved_goal(step.next_obs)
-    reward = _result("reward_fn", task.reward_fn(achieved, goal, step), step.reward)
+    reward = _result("reward_fn", task.reward_fn, (achieved, goal, step), step.reward)
     terminated = step.terminated
     if task.terminated_fn is not None:
         reached, reached_before = (
-            _result("terminated_fn", task.terminated_fn(achieved, g, step), step.terminated)
+            _result("terminated_fn", task.terminated_fn, (achieved, g, step), step.terminated)
             for g in (goal, task.desired_goal(step.obs))
         )
         terminated = reached | (step.terminated & ~reached_before)
@@ -113,7 +113,17 @@ def step_under(task: Hindsight, goal: PyTree, step: Step) -> Step:
     )
 
 
-def _result(name: str, value: Any, stored: Array) -> Array:
+def _result(name: str, function: StepFunction, arguments: tuple[Any, ...], stored: Array) -> Array:
+    try:
+        value = function(*arguments)
+    except jax.errors.JAXTypeError as error:
+        raise TypeError(
+            f"{name} is compiled, but {getattr(function, '__qualname__', function)} needs concrete "
+            "values, as NumPy and Python's `if` do. Write it with jax.numpy. In place of Gymnasium-"
+            "Robotics' sparse compute_reward, pass jaxreplay.goals.DistanceReward(threshold), with "
+            "0.05 for Fetch; in place of compute_terminated, goals.WithinDistance(threshold), or "
+            "nothing if reaching the goal does not end the episode."
+        ) from error
     result = jnp.asarray(as_array(f"The result of {name}", value))
     if result.shape != stored.shape:
         raise ValueError(

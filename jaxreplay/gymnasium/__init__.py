@@ -1,0 +1,9 @@
+"""Records a Gymnasium env into a buffer."""
+
+from jaxreplay.optional import require
+
+require("gymnasium", extra="gymnasium")
+
+from jaxreplay.gymnasium.recorder import Recorder  # noqa: E402
+
+__all__ = ["Recorder"]

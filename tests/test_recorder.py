@@ -1,0 +1,334 @@
+import copy
+import functools
+import re
+import subprocess
+import sys
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.error import ResetNeeded
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from helpers import KEY, ONE_STEP, read_all
+
+import jaxreplay as jrp
+from jaxreplay.gymnasium import Recorder
+
+CAPACITY = 32
+FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+
+
+class Counter(gymnasium.Env):
+    """Keeps its own log. Its episodes terminate and truncate by turns."""
+
+    observation_space = spaces.Box(0, 1e6, (1,), np.float64)
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, length=3, stride=1):
+        self.length, self.stride, self.episodes, self.count, self.log = length, stride, 0, 0, []
+
+    def observe(self):
+        self.count += self.stride
+        self.obs = np.array([float(self.count)])
+        return self.obs.copy()
+
+    def reset(self, *, seed=None, options=None):
+        if self.log and not self.log[-1]["terminated"]:
+            self.log[-1]["truncated"] = True
+        self.episodes, self.t = self.episodes + 1, 0
+        return self.observe(), {}
+
+    def step(self, action):
+        obs, self.t = self.obs, self.t + 1
+        ended, reward = self.t == self.length, self.count / 2
+        flags = ended and self.episodes % 2 == 1, ended and self.episodes % 2 == 0
+        next_obs = self.observe()
+        values = obs, copy.deepcopy(action), reward, self.obs, *flags
+        self.log.append(dict(zip(FIELDS, values, strict=True)))
+        return next_obs, reward, *flags, {}
+
+
+def counters(mode=AutoresetMode.NEXT_STEP, kind=SyncVectorEnv, stride=1, **options):
+    envs = [functools.partial(Counter, length, stride) for length in (2, 3)]
+    return kind(envs, autoreset_mode=mode, **options)
+
+
+def play(env, steps):
+    for _ in range(steps):
+        result = env.step(env.action_space.sample())
+    return result
+
+
+def assert_holds(state, log, env=0, view=ONE_STEP):
+    batch = read_all(state, view, env)
+    assert len(batch.reward) == len(log) > 0
+    for field in FIELDS:
+        expected = jax.tree.map(lambda *leaves: np.array(leaves), *(row[field] for row in log))
+        jax.tree.map(np.testing.assert_array_equal, getattr(batch, field), expected)
+
+
+def assert_holds_logs(recorder):
+    for env, log in enumerate(recorder.unwrapped.get_attr("log")):
+        assert_holds(recorder.state, log, env)
+    assert recorder.state.unflagged_resets == 0
+
+
+def test_next_step_reset_leaves_out_the_filler_steps():
+    env = Recorder(counters(), CAPACITY)
+    assert isinstance(env, VectorWrapper)
+    env.reset()
+    play(env, 6)
+    assert jrp.size(env.state) == 9
+    assert_holds_logs(env)
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize("stride", [1, 0], ids=["changing", "constant"])
+def test_automatic_manual_and_partial_resets(mode, stride):
+    env = Recorder(counters(mode, stride=stride, copy=False), CAPACITY)
+    env.reset()
+    # Each env is reset, and is passed over, both at an episode's end and within one.
+    for steps, mask in [(2, [False, True]), (3, [True, False]), (4, [False, True]), (1, None)]:
+        play(env, steps)
+        env.reset(options=mask and {"reset_mask": np.array(mask)})
+    play(env, 3)
+    assert_holds_logs(env)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_async_env_that_is_reset_at_an_episodes_end(shared_memory):
+    env = Recorder(counters(kind=AsyncVectorEnv, shared_memory=shared_memory), CAPACITY)
+    try:
+        for _ in range(2):
+            env.reset()
+            play(env, 2)
+        assert_holds_logs(env)
+    finally:
+        env.close()
+
+
+def test_disabled_reset():
+    env = Recorder(counters(AutoresetMode.DISABLED), CAPACITY)
+    env.reset()
+    for _ in range(8):
+        _, _, terminated, truncated, _ = play(env, 1)
+        if (ended := terminated | truncated).any():
+            with pytest.raises(ResetNeeded, match=re.escape(str(np.flatnonzero(ended).tolist()))):
+                play(env, 1)
+            env.reset(options={"reset_mask": ended})
+    assert jrp.size(env.state) == 16
+    assert_holds_logs(env)
+
+
+def test_mode_is_the_envs_own_when_metadata_is_shared():
+    env = counters(AutoresetMode.SAME_STEP)
+    env.metadata["autoreset_mode"] = AutoresetMode.NEXT_STEP
+    env = Recorder(gymnasium.wrappers.vector.RecordEpisodeStatistics(env), CAPACITY)
+    env.reset()
+    play(env, 5)
+    assert_holds_logs(env)
+
+
+def test_env_that_ignores_the_reset_mask():
+    env = Recorder(gymnasium.make_vec("CartPole-v1", 2, max_episode_steps=1), CAPACITY)
+    env.reset(seed=0)
+    play(env, 1)
+    obs, _ = env.reset(options={"reset_mask": np.array([True, False])})
+    play(env, 1)
+    np.testing.assert_array_equal(read_all(env.state, env=1).obs[1], obs[1])
+
+
+def test_single_env():
+    env = Recorder(Counter(stride=0), CAPACITY)
+    assert isinstance(env, gymnasium.Wrapper)
+    with pytest.raises(ResetNeeded):
+        play(env, 1)
+    for steps in (3, 1, 3):
+        env.reset()
+        play(env, steps)
+    with pytest.raises(ResetNeeded):
+        play(env, 1)
+    assert_holds(env.state, env.unwrapped.log)
+
+
+def test_single_env_with_autoreset():
+    env = Recorder(gymnasium.Wrapper(gymnasium.wrappers.Autoreset(Counter())), CAPACITY)
+    env.reset()
+    play(env, 9)
+    assert jrp.size(env.state) == 7
+    assert_holds(env.state, env.unwrapped.log)
+
+
+class Nested(Counter):
+    observation_space = spaces.Dict(
+        z=spaces.Tuple([spaces.Discrete(99), spaces.MultiBinary(2)]),
+        a=spaces.Box(0, 99, (2, 3), np.float16),
+    )
+    action_space = spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.Box(0, 1, (2,))])
+
+    def observe(self):
+        self.count += 1
+        grid = np.arange(6, dtype=np.float16).reshape(3, 2).T + self.count
+        self.obs = {"z": (self.count, np.int8([self.count % 2, 1])), "a": grid}
+        return copy.deepcopy(self.obs)
+
+    def step(self, action):
+        result = super().step(action)
+        action[1][:] = 0
+        return result
+
+
+def test_dict_and_tuple_spaces_with_an_env_that_rewrites_its_action():
+    envs = [functools.partial(Nested, length) for length in (2, 3)]
+    env = Recorder(SyncVectorEnv(envs, autoreset_mode=AutoresetMode.SAME_STEP), CAPACITY)
+    env.reset()
+    play(env, 7)
+    assert_holds_logs(env)
+
+
+@pytest.mark.parametrize("frame_axis", [0, -1])
+def test_only_the_newest_frame_is_kept(frame_axis):
+    stacked = gymnasium.wrappers.FrameStackObservation(Counter(), 3)
+    if frame_axis == -1:
+        space = spaces.Box(0, 1e6, (1, 3), np.float64)
+        stacked = gymnasium.wrappers.TransformObservation(stacked, np.transpose, space)
+    env, seen = Recorder(stacked, CAPACITY, frame_axis=frame_axis), []
+    for _ in range(2):
+        env.reset()
+        seen += [play(env, 1)[0].reshape(3, 1) for _ in range(3)]
+    assert_holds(env.state, env.unwrapped.log)
+    stacks = read_all(env.state, jrp.Transitions(frame_stack=3, padding="edge"))
+    np.testing.assert_array_equal(stacks.next_obs, seen)
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_ale_stacks_are_those_that_the_actor_saw(mode):
+    def breakout(mode):
+        return pytest.importorskip("ale_py.vector_env").AtariVectorEnv(
+            "breakout",
+            2,
+            autoreset_mode=mode,
+            max_num_frames_per_episode=40,
+            noop_max=20,
+            img_height=16,
+            img_width=16,
+        )
+
+    env = Recorder(breakout(mode), CAPACITY, frame_axis=0, mean_episode_length=2)
+    same_step, logs, ended = mode is AutoresetMode.SAME_STEP, ([], []), [False, False]
+    obs, _ = env.reset(seed=0)
+    for t in range(14):
+        action = np.array([2, 3])
+        new_obs, reward, terminated, truncated, info = env.step(action)
+        for i in range(2):
+            was_filler, ended[i] = ended[i] and not same_step, terminated[i] or truncated[i]
+            next_obs = info["final_obs"][i] if ended[i] and same_step else new_obs[i]
+            values = obs[i], action[i], reward[i], next_obs, terminated[i], truncated[i]
+            if not was_filler:
+                logs[i].append(dict(zip(FIELDS, values, strict=True)))
+        obs = new_obs
+        if t == 1:
+            obs, _ = env.reset(options={"reset_mask": np.array([True, False])})
+            logs[0][-1]["truncated"] = True
+    for i, log in enumerate(logs):
+        assert sum(row["truncated"] for row in log[2:]) > 0
+        assert_holds(env.state, log, i, jrp.Transitions(frame_stack=4))
+
+
+def test_state_is_borrowed_and_a_snapshot_is_not():
+    env = Recorder(counters(), CAPACITY)
+    env.reset()
+    play(env, 1)
+    borrowed, snapshot = env.state, env.snapshot()
+    play(env, 1)
+    assert borrowed.is_donated
+    assert (jrp.size(snapshot), jrp.size(env.state)) == (2, 4)
+
+
+def test_assigned_state_carries_on():
+    env = Recorder(counters(), CAPACITY)
+    env.reset()
+    play(env, 1)
+    env.state = jax.device_get(env.snapshot())
+    play(env, 3)
+    assert_holds_logs(env)
+
+    resumed = Recorder(counters(), CAPACITY)
+    resumed.state = env.snapshot()
+    resumed.reset()
+    play(resumed, 1)
+    assert read_all(resumed.state).truncated.tolist() == [False, False, True, False]
+    with pytest.raises(ValueError, match=r"num_envs=2, got .* num_envs=None"):
+        env.state = Recorder(Counter(), CAPACITY).state
+
+
+@pytest.mark.parametrize(
+    ("action", "error", "message"),
+    [
+        ([1], ValueError, r"action must have shape \(2,\) for this env, got \(1,\)"),
+        ([0.5, 1], TypeError, "action is stored as int32"),
+    ],
+)
+def test_bad_action_is_refused_before_the_env_moves(action, error, message):
+    env = Recorder(counters(), CAPACITY)
+    env.reset()
+    with pytest.raises(error, match=message):
+        env.step(action)
+    play(env, 2)
+    assert_holds_logs(env)
+
+
+def test_lost_final_observation_is_an_error():
+    listed = gymnasium.wrappers.vector.DictInfoToList(counters(AutoresetMode.SAME_STEP))
+    env = Recorder(listed, CAPACITY)
+    env.reset()
+    with pytest.raises(ValueError, match="info has no 'final_obs'"):
+        play(env, 2)
+    with pytest.raises(ResetNeeded):
+        play(env, 1)
+    assert jrp.size(env.state) == 2
+
+
+def test_envs_that_cannot_be_recorded():
+    with pytest.raises(TypeError, match="got str"):
+        Recorder("CartPole-v1", CAPACITY)
+    with pytest.raises(ValueError, match=r"frame_axis is 1, but obs has shape \(1,\)"):
+        Recorder(Counter(), CAPACITY, frame_axis=1)
+    env = Counter()
+    env.observation_space = spaces.Dict(mission=spaces.Text(5))
+    with pytest.raises(TypeError, match=r"obs\['mission'\] comes from Text"):
+        Recorder(env, CAPACITY)
+    env = VectorWrapper(counters())
+    env.metadata = {}
+    with pytest.raises(ValueError, match="does not say how it resets"):
+        Recorder(env, CAPACITY)
+
+
+def test_fetch_relabels_as_its_compute_reward_would():
+    pytest.importorskip("gymnasium_robotics")
+    env = Recorder(gymnasium.make("FetchReach-v4"), CAPACITY)
+    env.reset(seed=0)
+    for _ in range(8):
+        env.step(np.ones(4))
+    batch, compute_reward = read_all(env.state), env.unwrapped.compute_reward
+    with pytest.raises(TypeError, match=r"compute_reward needs concrete.*DistanceReward"):
+        jrp.relabel(env.state, KEY, batch, jrp.Hindsight(compute_reward))
+    hindsight = jrp.Hindsight(jrp.goals.DistanceReward(0.05), probability=1)
+    batch = jax.device_get(jrp.relabel(env.state, KEY, batch, hindsight))
+    expected = compute_reward(batch.next_obs["achieved_goal"], batch.obs["desired_goal"], {})
+    assert set(expected) == {0, -1}
+    np.testing.assert_array_equal(batch.reward, expected)
+
+
+def test_env_libraries_are_optional():
+    code = (
+        "import sys; sys.modules.update(dict.fromkeys("
+        "['gymnasium', 'gymnax', 'brax', 'dm_env', 'jumanji']));"
+        "import jaxreplay.adapters; print('imported'); import jaxreplay.gymnasium"
+    )
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert run.stdout == "imported\n"
+    assert 'extra "gymnasium"' in run.stderr
