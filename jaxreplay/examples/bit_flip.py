@@ -15,6 +15,8 @@ import optax
 from jax import Array
 
 import jaxreplay as jrp
+from jaxreplay.examples import mlp
+from jaxreplay.examples.mlp import Network, Params
 
 ENVS = 16
 UPDATES = 40  # after each round of one episode an env
@@ -28,14 +30,10 @@ TEST_EPISODES = 1024
 SOLVED = 0.97
 
 Obs = dict[str, Array]
-Params = list[tuple[Array, Array]]
-optimizer = optax.adam(1e-3)
 
 
 class Training(NamedTuple):
-    params: Params
-    target_params: Params
-    optimizer_state: Any
+    network: Network
     buffer: jrp.State
 
 
@@ -48,9 +46,8 @@ def reward(achieved: Array, goal: Array, step: jrp.Step | None = None) -> Array:
 
 
 def q_values(params: Params, obs: Obs) -> Array:
-    (w1, b1), (w2, b2) = params
     inputs = jnp.concatenate([obs["achieved_goal"], obs["desired_goal"]], -1)
-    return jax.nn.relu(jnp.where(inputs, 1.0, -1.0) @ w1 + b1) @ w2 + b2
+    return mlp.apply(params, jnp.where(inputs, 1.0, -1.0))
 
 
 def reset(key: Array, shape: tuple[int, ...]) -> Obs:
@@ -90,32 +87,29 @@ def collect(buffer: jrp.State, params: Params, key: Array, bits: int) -> jrp.Sta
     return buffer
 
 
-def learn(training: Training, batch: jrp.TransitionBatch) -> tuple[Training, None]:
-    next_value = q_values(training.target_params, batch.next_obs).max(-1)
+def learn(network: Network, batch: jrp.TransitionBatch) -> tuple[Network, None]:
+    next_value = q_values(network.target_params, batch.next_obs).max(-1)
     target = jnp.clip(batch.reward + batch.discount * next_value, -1 / (1 - GAMMA), 0)
 
     def loss(params: Params) -> Array:
         value = jnp.take_along_axis(q_values(params, batch.obs), batch.action[:, None], -1)
         return optax.squared_error(value[:, 0], target).mean()
 
-    updates, state = optimizer.update(jax.grad(loss)(training.params), training.optimizer_state)
-    params = optax.apply_updates(training.params, updates)
-    return training._replace(params=params, optimizer_state=state), None
+    return network.descend(loss), None
 
 
 @functools.partial(jax.jit, static_argnames=("bits", "hindsight"), donate_argnames="training")
 def train(training: Training, key: Array, bits: int, hindsight: bool) -> Training:
     def one_round(training: Training, key: Array) -> tuple[Training, None]:
         play_key, sample_key, goal_key = jax.random.split(key, 3)
-        buffer = collect(training.buffer, training.params, play_key, bits)
+        buffer = collect(training.buffer, training.network.params, play_key, bits)
         batches = jrp.sample(
             buffer, sample_key, (UPDATES, BATCH_SIZE), jrp.Transitions(gamma=GAMMA)
         )
         if hindsight:
             batches = jrp.relabel(buffer, goal_key, batches, jrp.Hindsight(reward, reached))
-        training, _ = jax.lax.scan(learn, training, batches)
-        target_params = optax.incremental_update(training.params, training.target_params, 0.05)
-        return training._replace(target_params=target_params, buffer=buffer), None
+        network, _ = jax.lax.scan(learn, training.network, batches)
+        return Training(network.move_target(0.05), buffer), None
 
     return jax.lax.scan(one_round, training, jax.random.split(key, ROUNDS_PER_REPORT))[0]
 
@@ -133,15 +127,9 @@ def success_rate(params: Params, key: Array, bits: int) -> Array:
 
 
 def start(key: Array, bits: int) -> Training:
-    weights = jax.nn.initializers.lecun_normal()
-    shapes = (2 * bits, HIDDEN), (HIDDEN, bits)
-    params = [
-        (weights(layer_key, shape), jnp.zeros(shape[1]))
-        for layer_key, shape in zip(jax.random.split(key), shapes, strict=True)
-    ]
     example = flip(reset(key, (bits,)), jnp.asarray(0), timed_out=jnp.bool_(False))
     buffer = jrp.init(example, capacity=1_000_000, num_envs=ENVS)
-    return Training(params, jax.tree.map(jnp.copy, params), optimizer.init(params), buffer)
+    return Training(Network.init(key, 2 * bits, HIDDEN, bits), buffer)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -159,7 +147,7 @@ def main(argv: list[str] | None = None) -> None:
     for report in range(1, REPORTS_PER_BIT * args.bits + 1):
         train_key, test_key, key = jax.random.split(key, 3)
         training = train(training, train_key, args.bits, not args.no_hindsight)
-        rate = float(success_rate(training.params, test_key, args.bits))
+        rate = float(success_rate(training.network.params, test_key, args.bits))
         episodes, seconds = report * ROUNDS_PER_REPORT * ENVS, time.perf_counter() - started
         print(f"{episodes:7,} episodes {seconds:6.1f} s  solves {rate:4.0%}", flush=True)
         if rate >= SOLVED:
