@@ -103,7 +103,7 @@ def extend_brax(
     check_state(state)
     steps, lost = _from_brax(obs, actions, env_states, extras)
     # Checked here, as the first of the two writes may donate the state.
-    steps, kept = state.schema.conform("steps", steps, ~lost, timed=True)
+    steps, kept = state.schema.conform(steps, ~lost, timed=True)
     precedes_lost = jnp.zeros_like(lost).at[:-1].set(lost[1:])
     steps = dataclasses.replace(steps, truncated=precedes_lost & ~steps.terminated)
     state = end_episode(state, lost[:1].any(0), donate=donate)

@@ -248,16 +248,28 @@ def test_state_is_borrowed_and_a_snapshot_is_not():
     assert (jrp.size(snapshot), jrp.size(env.state)) == (2, 4)
 
 
-def test_assigned_state_carries_on():
+def test_priorities_are_updated_in_place():
+    env = Recorder(Counter(), CAPACITY, priority=jrp.Priority(alpha=1, epsilon=0))
+    env.reset()
+    play(env, 2)
+    borrowed = env.state
+    env.update_priorities(jrp.locate(borrowed, [0, 1]), [6.0, 9.0], mask=[True, False])
+    assert borrowed.is_donated
+    play(env, 1)
+    np.testing.assert_allclose(read_all(env.state).probability, np.array([6, 1, 6]) / 13, 1e-6)
+
+
+def test_assigned_state_carries_on(tmp_path):
     env = Recorder(counters(), CAPACITY)
     env.reset()
     play(env, 1)
-    env.state = jax.device_get(env.snapshot())
+    env.state = env.snapshot()
     play(env, 3)
     assert_holds_logs(env)
 
+    jrp.save(tmp_path / "buffer.npz", env.state)
     resumed = Recorder(counters(), CAPACITY)
-    resumed.state = env.snapshot()
+    resumed.state = jrp.load(tmp_path / "buffer.npz")
     resumed.reset()
     play(resumed, 1)
     assert read_all(resumed.state).truncated.tolist() == [False, False, True, False]

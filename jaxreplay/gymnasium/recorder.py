@@ -9,12 +9,14 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
+from jaxreplay.episodes.index import Index
 from jaxreplay.episodes.schema import summary
 from jaxreplay.episodes.state import State, check_state, init
 from jaxreplay.episodes.writing import end_episode
 from jaxreplay.gymnasium.resets import autoreset_mode, reset_cancels_filler, restarted_envs
 from jaxreplay.gymnasium.spaces import Layout, Leaf
 from jaxreplay.gymnasium.transfer import add_in_place
+from jaxreplay.priorities import update_priorities
 from jaxreplay.step import Step
 
 
@@ -64,7 +66,7 @@ class Recorder:
         example = Step(obs, action, 0.0, obs, False, False)
         self._state = init(example, capacity, num_envs=num_envs, **options)
         self._axes = tuple(self._state.schema.axes.values())
-        self._reward = Leaf("reward", (), self._state.schema.step.reward.dtype)
+        self._reward = Leaf("reward", (), self._state.schema.example.reward.dtype)
         self._obs: list[np.ndarray] = []
         self._running = np.zeros(self._axes, bool)
 
@@ -81,7 +83,7 @@ class Recorder:
         check_state(state)
         if state.schema != self._state.schema:
             expected, came = (
-                f"{summary(schema.step)} with num_envs={schema.num_envs}"
+                f"{summary(schema.example)} with num_envs={schema.num_envs}"
                 for schema in (self._state.schema, state.schema)
             )
             raise ValueError(
@@ -94,6 +96,10 @@ class Recorder:
         """A copy of `state` that stays usable."""
         check_state(self._state)
         return jax.tree.map(jnp.copy, self._state)
+
+    def update_priorities(self, index: Index, errors: Any, *, mask: Any = None) -> None:
+        """`jaxreplay.update_priorities` on `state`, in place."""
+        self._state = update_priorities(self._state, index, errors, mask=mask, donate=True)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         """Resets the env, and closes the episodes that this cuts short as truncated."""

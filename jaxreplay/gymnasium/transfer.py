@@ -28,5 +28,5 @@ def _add(state: State, words: dict[int, Array]) -> State:
         taken, words[dtype.itemsize] = jnp.split(words[dtype.itemsize], [math.prod(shape)])
         return taken.view(dtype).reshape(shape)
 
-    step = jax.tree.map(lambda leaf: take(leaf.shape, leaf.dtype), state.schema.step)
+    step = jax.tree.map(lambda leaf: take(leaf.shape, leaf.dtype), state.schema.example)
     return add(state, step, mask=take((), np.dtype(bool)))
