@@ -72,7 +72,8 @@ def greedy_return(env: Any, params: Params, key: Array) -> Array:
         return (obs, env_state, running & ~terminated), jnp.where(running, reward, 0)
 
     keys = jax.random.split(key, 1 + env.default_params.max_steps_in_episode)
-    return jax.lax.scan(act, (*env.reset(keys[0]), jnp.bool_(True)), keys[1:])[1].sum()
+    obs, env_state = env.reset(keys[0])
+    return jax.lax.scan(act, (obs, env_state, jnp.bool_(True)), keys[1:])[1].sum()
 
 
 def run(env: Any, seed: Array) -> Array:

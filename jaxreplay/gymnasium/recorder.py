@@ -9,9 +9,10 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
+from jaxreplay.creation import init
 from jaxreplay.episodes.index import Index
 from jaxreplay.episodes.schema import summary
-from jaxreplay.episodes.state import State, check_state, init
+from jaxreplay.episodes.state import State, check_state
 from jaxreplay.episodes.writing import end_episode
 from jaxreplay.gymnasium.resets import autoreset_mode, reset_cancels_filler, restarted_envs
 from jaxreplay.gymnasium.spaces import Layout, Leaf
