@@ -32,7 +32,7 @@ def flashbax_contenders(work: Workload) -> Iterator[tuple[str, Contender]]:
         return
     shards = jax.device_count() if work.interface == "sharded" else 1
     share = {name: getattr(work, name) // shards for name in ("envs", "capacity", "batch_size")}
-    for name, buffer in _flashbax_buffers(dataclasses.replace(work, **share)):
+    for name, buffer in flashbax_buffers(dataclasses.replace(work, **share)):
         buffer = _on_each_device(buffer) if work.interface == "sharded" else buffer
         yield name, (_called if work.interface == "python" else compiled_loop)(work, buffer)
 
@@ -52,7 +52,7 @@ def brax_contenders(work: Workload) -> Iterator[tuple[str, Contender]]:
     yield "brax", compiled_loop(work, buffer)
 
 
-def _flashbax_buffers(work: Workload) -> Iterator[tuple[str, Buffer]]:
+def flashbax_buffers(work: Workload) -> Iterator[tuple[str, Buffer]]:
     view = work.view
     if isinstance(view, jrp.Sequences):
         yield from _trajectories(work, view.length, view.stride)

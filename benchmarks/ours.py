@@ -61,12 +61,10 @@ def buffer_for(work: Workload) -> Buffer:
 
 def jaxreplay(work: Workload) -> Contender:
     buffer = buffer_for(work)
-    if work.interface not in ("python", "recorder"):
+    if work.interface != "python":
         return compiled_loop(work, buffer)
     state = filled(work, buffer.state, buffer.add)
     steps, keys, errors = host_steps(work), host_keys(), some_errors(work)
-    if work.interface == "recorder":
-        return _recorder(work, state)
 
     def cycle(t: int) -> None:
         nonlocal state

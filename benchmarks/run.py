@@ -19,6 +19,7 @@ import report
 from host_peers import baselines_contenders, cpprb_contenders
 from jax_peers import brax_contenders, flashbax_contenders
 from ours import floor, jaxreplay
+from recording import recorder
 from timing import race
 from workloads import CELLS
 
@@ -32,7 +33,7 @@ PEERS = {
 
 def measure(name: str, peers: list[str], rounds: int) -> dict[str, Any]:
     work = CELLS[name]
-    contenders = {"jaxreplay": jaxreplay(work)}
+    contenders = {"jaxreplay": (recorder if work.interface == "recorder" else jaxreplay)(work)}
     if work.interface != "sharded":
         contenders["floor"] = floor(work)
     for peer in peers:

@@ -48,7 +48,7 @@ def priorities(state: State, ax: Any = None) -> Any:
 
 
 def episodes(state: State, axes: Any = None) -> Any:
-    """The return and length of each episode, by the position at which it starts; on two axes."""
+    """The return and length of each episode that has lost no steps, on two axes."""
     table = episode_table(state)
     if axes is None:
         axes = plt.subplots(1, 2, figsize=(9, 2.8), layout="constrained")[1]
@@ -57,7 +57,7 @@ def episodes(state: State, axes: Any = None) -> Any:
         axes, ("return", "length"), (returns, table["length"]), strict=True
     ):
         for ending, colour in _ENDINGS.items():
-            chosen = table["ending"] == ending
+            chosen = (table["ending"] == ending) & (table["evicted"] == 0)
             ax.plot(table["start"][chosen], values[chosen], ".", color=colour, label=ending)
         ax.set(xlabel="position of the first step", ylabel=name)
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1))

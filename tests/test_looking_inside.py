@@ -102,7 +102,7 @@ def test_the_ring_and_its_priorities():
     assert image.get_array().tolist() == [[0.25, 0.625, None, 0.125]]
 
     _, lengths = plots.episodes(state, Figure().subplots(2))
-    assert [line.get_ydata().tolist() for line in lengths.lines] == [[], [1, 2], [1]]
+    assert [line.get_ydata().tolist() for line in lengths.lines] == [[], [2], [1]]
 
 
 def test_goals_and_frames():
