@@ -1,7 +1,8 @@
 import copy
 import functools
+import importlib.util
 import re
-import subprocess
+import runpy
 import sys
 
 import gymnasium
@@ -335,12 +336,9 @@ def test_fetch_relabels_as_its_compute_reward_would():
     np.testing.assert_array_equal(batch.reward, expected)
 
 
-def test_env_libraries_are_optional():
-    code = (
-        "import sys; sys.modules.update(dict.fromkeys("
-        "['gymnasium', 'gymnax', 'brax', 'dm_env', 'jumanji']));"
-        "import jaxreplay.adapters; print('imported'); import jaxreplay.gymnasium"
-    )
-    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert run.stdout == "imported\n"
-    assert 'extra "gymnasium"' in run.stderr
+def test_env_libraries_are_optional(monkeypatch):
+    for library in ("gymnasium", "gymnax", "brax", "dm_env", "jumanji"):
+        monkeypatch.setitem(sys.modules, library, None)
+    assert "from_gymnax" in runpy.run_path(importlib.util.find_spec("jaxreplay.adapters").origin)
+    with pytest.raises(ModuleNotFoundError, match='extra "gymnasium"'):
+        importlib.reload(sys.modules["jaxreplay.gymnasium"])

@@ -44,7 +44,7 @@ class Recorder:
 
     def __new__(cls, env: Any = None, *arguments: Any, **options: Any) -> "Recorder":
         if cls is Recorder:
-            cls = _VectorRecorder if isinstance(env, VectorEnv) else _SingleRecorder
+            cls = VectorRecorder if isinstance(env, VectorEnv) else SingleRecorder
         return object.__new__(cls)
 
     def __init__(
@@ -160,11 +160,11 @@ class Recorder:
         return obs
 
 
-class _SingleRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):
+class SingleRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):
     pass
 
 
-class _VectorRecorder(Recorder, VectorWrapper):
+class VectorRecorder(Recorder, VectorWrapper):
     pass
 
 
