@@ -99,7 +99,20 @@ def _with_time_axis(cursor: Cursor) -> Cursor:
 def _running(
     operation: Callable[[Array, Array], Array], values: Array, reverse: bool = False
 ) -> Array:
-    return lax.associative_scan(operation, values, reverse=reverse)
+    """A cumulative sum, maximum or minimum over time."""
+
+    def in_order() -> Array:
+        def step(total: Array, value: Array) -> tuple[Array, Array]:
+            return (operation(total, value),) * 2
+
+        first = values[-1 if reverse else 0]
+        start = jnp.zeros_like(first) if operation is jnp.add else first
+        return lax.scan(step, start, values, reverse=reverse)[1]
+
+    if len(values) <= 4:
+        return lax.associative_scan(operation, values, reverse=reverse)
+    in_parallel = {jnp.add: lax.cumsum, jnp.maximum: lax.cummax, jnp.minimum: lax.cummin}[operation]
+    return lax.platform_dependent(cpu=in_order, default=lambda: in_parallel(values, reverse=reverse))
 
 
 def _previous(stored: PyTree, values: PyTree, mask: Array) -> PyTree:
@@ -110,7 +123,7 @@ def _previous(stored: PyTree, values: PyTree, mask: Array) -> PyTree:
     latest = _running(jnp.maximum, jnp.where(mask, time + 1, 0))
     source = jnp.concatenate([jnp.zeros_like(latest[:1]), latest[:-1]])
     return jax.tree.map(
-        lambda first, rest: take(jnp.concatenate([first, rest]), source, env), stored, values
+        lambda first, rest: take(lax.collapse(jnp.concatenate([first, rest]), 0, 2), source * mask.shape[1] + env), stored, values
     )
 
 

@@ -99,7 +99,8 @@ class Reader:
         """A reader that many steps on in the same env, whichever episode that is in."""
         place = self._place
         ago = place.ago - integers("steps", steps)
-        return Reader(self._state, Place.of(self._state, place.env, ago, place.valid))
+        valid = place.valid & (ago >= 0) & (ago < self._cursor.size)
+        return Reader(self._state, Place(place.env, jnp.where(valid, ago, 0), valid))
 
     def random_index(self, key: Array) -> Index:
         """A uniform transition of the whole buffer."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.pytrees import PyTree, record, static
-from jaxreplay.storage.gather import DROP, dropped_unless, gather, take
+from jaxreplay.storage.gather import DROP, computed_once, dropped_unless, entry_of, gather, put, take
 from jaxreplay.storage.packing import Packing
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Ring:
         ring = dataclasses.replace(self, slots=slots)
         env, slot = self._order(*jnp.indices(ring._shape(len(newest)), jnp.int32))
         source = self.behind(take(newest, env), jnp.clip(slots - 1 - slot, 0, self.slots - 1))
-        columns = tuple(take(column, *self._at(env, source)) for column in self.columns)
+        columns = tuple(take(table, self._entry(env, source)) for table in self._tables)
         return dataclasses.replace(ring, columns=columns)
 
     def ahead(self, slot: Array, count: Array) -> Array:
@@ -52,15 +52,15 @@ class Ring:
         return jnp.where(slot < count, slot - count + self.slots, slot - count)
 
     def read(self, env: Array, slot: Array) -> PyTree:
-        return self.packing.unpack([take(c, *self._at(env, slot)) for c in self.columns])
+        return self.packing.unpack([take(t, self._entry(env, slot)) for t in self._tables])
 
     def read_prefetched(self, env: Array, slot: Array) -> PyTree:
         """`read` for the random places of a batch."""
-        return self.packing.unpack([gather(c, *self._at(env, slot)) for c in self.columns])
+        return self.packing.unpack([gather(t, self._entry(env, slot)) for t in self._tables])
 
     def read_first(self, env: Array, slot: Array) -> Array:
         """Only an item's first leaf, which must be a scalar."""
-        return self.packing.unpack_first(take(self.columns[0], *self._at(env, slot), 0))
+        return self.packing.unpack_first(take(self._tables[0], self._entry(env, slot))[..., 0])
 
     def map_first(self, function: Callable[[Array, Array], Array]) -> "Ring":
         """Replaces every item's first leaf with `function(env, leaf)`."""
@@ -73,24 +73,29 @@ class Ring:
     def write(self, slot: Array, items: PyTree, *, where: Array) -> "Ring":
         """Writes `items[..., env]` to `slot[..., env]`. The slots written must be distinct."""
         env = lax.broadcasted_iota(jnp.int32, slot.shape, slot.ndim - 1)
-        at = self._at(env.ravel(), dropped_unless(where, slot).ravel())
-        columns = tuple(
-            column.at[at].set(new, **DROP)
-            for column, new in zip(self.columns, self.packing.pack(items, slot.size), strict=True)
-        )
-        return dataclasses.replace(self, columns=columns)
+        entry = dropped_unless(where, self._entry(env, slot)).ravel()
+        packed = zip(self._tables, self.packing.pack(items, slot.size), strict=True)
+        return self._with([put(table, entry, new) for table, new in packed])
 
     def overwrite(
         self, env: Array, slot: Array, leaves: Sequence[Array | None], *, where: Array
     ) -> "Ring":
         """Replaces the last `leaves` of the items there, except those that are None."""
-        at, columns = self._at(env, dropped_unless(where, slot)), list(self.columns)
+        entry, tables = dropped_unless(where, self._entry(env, slot)), self._tables
         for position, values in enumerate(leaves, len(self.packing.leaves) - len(leaves)):
             if values is not None:
                 column, start, words = self.packing.pack_leaf(position, values, len(slot))
                 span = slice(start, start + words.shape[1])
-                columns[column] = columns[column].at[*at, span].set(words, **DROP)
-        return dataclasses.replace(self, columns=tuple(columns))
+                tables[column] = tables[column].at[entry, span].set(words, **DROP)
+        return self._with(tables)
+
+    @property
+    def _tables(self) -> list[Array]:
+        return [lax.collapse(column, 0, -1) for column in self.columns]
+
+    def _with(self, tables: list[Array]) -> "Ring":
+        columns = tuple(t.reshape(c.shape) for t, c in zip(tables, self.columns, strict=True))
+        return dataclasses.replace(self, columns=columns)
 
     def _shape(self, envs: int) -> tuple[int, int]:
         # With a stride of many factors of two, all envs would write to the same cache sets.
@@ -99,11 +104,10 @@ class Ring:
     def _order(self, env: T, slot: T) -> tuple[T, T]:
         return (slot, env) if self.env_axis else (env, slot)
 
-    def _at(self, env: Array, slot: Array) -> tuple[Array, ...]:
+    def _entry(self, env: Array, slot: Array) -> Array:
         """In a stack of rings, `env` counts through the envs of them all."""
         env, slot = jnp.broadcast_arrays(env, slot)
-        if not self.columns or self.columns[0].ndim == 3:
-            return self._order(env, slot)
         *stack, outer, inner, _ = self.columns[0].shape
-        *ring, env = jnp.unravel_index(env, (*stack, self._order(outer, inner)[0]))
-        return *ring, *self._order(env, slot)
+        if stack and self.env_axis:
+            env, slot = env % inner, env // inner * outer + slot
+        return entry_of(*self._order(env, slot), inner)

@@ -1,14 +1,15 @@
 """A mass for each slot of each env, and draws in proportion to them."""
 
 import dataclasses
+import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.pytrees import record
-from jaxreplay.storage.gather import DROP, computed_once, dropped_unless, take
+from jaxreplay.storage.gather import DROP, computed_once, dropped_unless, entry_of, gather, put, take
 
 # The children of a node fill one cache line.
 _FAN_OUT = 16
@@ -40,20 +41,24 @@ class SumTree:
 
     def read(self, env: Array, slot: Array) -> Array:
         """In a stack of trees, `env` counts through the envs of them all."""
-        return take(self.levels[0].reshape(-1, self.levels[0].shape[-1]), env, slot)
+        return take(self.levels[0].ravel(), _entry(self.levels[0], env, slot))
 
     def write(
         self, env: Array, slot: Array, mass: Array, *, where: Array, repeats: bool = False
     ) -> "SumTree":
         """Sets masses. If a slot `repeats` with different ones, the largest wins."""
         env, node, mass, where = (x.ravel() for x in jnp.broadcast_arrays(env, slot, mass, where))
-        at = env, dropped_unless(where, node)
-        leaves = self.levels[0].at[at].set(0 if repeats else mass, **DROP)
-        levels = [leaves.at[at].max(mass, **DROP) if repeats else leaves]
+
+        def written(level: Array, node: Array, values: Array, scatter: Any = lax.scatter) -> Array:
+            entry = dropped_unless(where, _entry(level, env, node))
+            return put(level.ravel(), entry, values, scatter).reshape(level.shape)
+
+        levels = [written(self.levels[0], node, jnp.zeros_like(mass) if repeats else mass)]
+        if repeats:
+            levels[0] = written(levels[0], node, mass, lax.scatter_max)
         for level in self.levels[1:]:
             node = node // _FAN_OUT
-            sums = _children(levels[-1], env, node).sum(-1)
-            levels.append(level.at[env, dropped_unless(where, node)].set(sums, **DROP))
+            levels.append(written(level, node, _sum(_children(levels[-1], env, node))))
         return dataclasses.replace(self, levels=tuple(levels))
 
 
@@ -75,10 +80,10 @@ class Urn:
             self._end_sums = [jnp.where(arc.empty, 0, tree.read(env[None], node))]
             for height in range(len(self._lower)):
                 node = node // _FAN_OUT
-                self._end_sums.append(self._children(height, env[None], node).sum(-1))
+                self._end_sums.append(_sum(self._children(height, env[None], node)))
             top = self._within_arc(len(self._lower), env, jnp.zeros_like(env), top)
         self._upper = _pyramid(top.reshape(1, -1), _FAN_OUT)
-        self.total = self._upper[-1].sum()
+        self.total = _sum(self._upper[-1][0])
         self.depth = len(self._upper) + len(self._lower)
 
     def draw(self, quantiles: Array) -> tuple[Array, Array]:
@@ -89,7 +94,7 @@ class Urn:
         quantile = iter(quantiles)
         node = _choose(self._upper[-1], next(quantile).ravel()).reshape(quantiles.shape[1:])
         for level in reversed(self._upper[:-1]):
-            node = node * _FAN_OUT + _choose(_children(level, 0, node), next(quantile))
+            node = node * _FAN_OUT + _choose(_children(level, jnp.int32(0), node), next(quantile))
         env, node = (
             lax.div(node, jnp.int32(self._top_width)),
             lax.rem(node, jnp.int32(self._top_width)),
@@ -99,7 +104,7 @@ class Urn:
         return env, node
 
     def _children(self, height: int, env: Array, parent: Array) -> Array:
-        masses = _children(self._lower[height], env, parent)
+        masses = _children(self._lower[height], env, parent, gather)
         return self._within_arc(height, env, parent * _FAN_OUT, masses)
 
     def _within_arc(self, height: int, env: Array, start: Array, masses: Array) -> Array:
@@ -122,11 +127,21 @@ def _pyramid(masses: Array, max_top: int) -> list[Array]:
     if masses.size <= max_top or nodes == 1:
         return [masses]
     masses = jnp.pad(masses, ((0, 0), (0, -nodes % _FAN_OUT)))
-    return [masses, *_pyramid(masses.reshape(rows, -1, _FAN_OUT).sum(-1), max_top)]
+    return [masses, *_pyramid(_sum(masses.reshape(rows, -1, _FAN_OUT)), max_top)]
 
 
-def _children(level: Array, env: Array | int, parent: Array) -> Array:
-    return take(level.reshape(len(level), -1, _FAN_OUT), env, parent)
+def _entry(level: Array, env: Array, node: Array) -> Array:
+    return entry_of(*jnp.broadcast_arrays(env, node), level.shape[-1])
+
+
+def _children(level: Array, env: Array, parent: Array, read: Any = take) -> Array:
+    entry = entry_of(*jnp.broadcast_arrays(env, parent), level.shape[-1] // _FAN_OUT)
+    return read(level.reshape(-1, _FAN_OUT), entry)
+
+
+def _sum(masses: Array) -> Array:
+    """Over the last axis, in one fixed order, so that a rebuilt tree has the same bits."""
+    return functools.reduce(jnp.add, jnp.unstack(masses, axis=-1))
 
 
 def _choose(masses: Array, quantile: Array) -> Array:
