@@ -12,6 +12,8 @@ from jaxreplay.pytrees import is_concrete
 
 
 def positive_int(name: str, value: Any) -> int:
+    if type(value) is int and value > 0:
+        return value
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} fixes array shapes, so it cannot be traced. Pass a Python int.")
     if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
@@ -23,7 +25,9 @@ def positive_int(name: str, value: Any) -> int:
 
 def scalar(name: str, value: Any) -> Any:
     """A number: a float if its value is known, so that equal settings compile once."""
-    if not isinstance(value, int | float | np.generic | np.ndarray | jax.Array):
+    if isinstance(value, int | float):
+        return float(value)
+    if not isinstance(value, np.generic | np.ndarray | jax.Array):
         raise TypeError(f"{name} must be a number, got {value!r}.")
     if np.ndim(value):
         raise ValueError(

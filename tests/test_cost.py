@@ -11,7 +11,7 @@ from jax import lax
 import jaxreplay as jrp
 
 OBS = {"achieved_goal": jnp.zeros(3), "desired_goal": jnp.zeros(3), "x": jnp.zeros(4, jnp.bfloat16)}
-EXAMPLE = jrp.Step(OBS, jnp.zeros(2), 0.0, OBS, False, False)
+EXAMPLE = jrp.Step(OBS, jnp.zeros(2), 0.0, OBS, False, False, extras=0.0)
 HINDSIGHT = jrp.Hindsight(lambda a, g, _: (a == g).all(), lambda a, g, _: (a == g).all())
 
 
@@ -31,7 +31,7 @@ def assert_in_place(function, state, *arguments, options=None):
     compiled = jax.jit(function, donate_argnums=0, compiler_options=options)
     memory = compiled.lower(state, *arguments).compile().memory_analysis()
     assert memory.alias_size_in_bytes >= state.nbytes
-    assert memory.temp_size_in_bytes < state.nbytes / 100
+    assert memory.temp_size_in_bytes < state.nbytes / 200
 
 
 def read(state, key):
@@ -51,6 +51,32 @@ def sample_act_add(state, step):
 
 def sample_then_add(state, step):
     return jrp.end_episode(jrp.add(state, step), step.reward > 0), read(state, KEY)
+
+
+def add_sample_update(state, step):
+    state = jrp.add(state, step)
+    batch = read(state, KEY)
+    return jrp.update_priorities(state, batch.index, batch.reward), batch
+
+
+def sample_update_act_add(state, step):
+    batch = jrp.sample(state, KEY, (), jrp.Sequences(4, "cross"))
+    learned = sum(leaf.astype(float).sum() for leaf in jax.tree.leaves(batch))
+    state = jrp.update_priorities(state, batch.index, learned)
+    state = jrp.update_extras(state, batch.index, learned)
+    return jrp.add(state, step, mask=step.reward < learned), None
+
+
+def add_sample_write_back(state, step):
+    state = jrp.add(state, step)
+    batch = jrp.sample(state, KEY, 4, jrp.Sequences(4, "inside"), prioritized=False)
+    return jrp.update_extras(
+        state, batch.step_index, batch.extras + batch.obs["desired_goal"][..., 0]
+    ), batch
+
+
+def add_twice(state, step):
+    return jrp.add(jrp.add(state, step), step), None
 
 
 def add_inside_cond(state, step):
@@ -74,11 +100,26 @@ def test_a_scan_copies_no_storage(body, envs):
 
 
 @pytest.mark.parametrize("envs", [None, 8])
-@pytest.mark.parametrize("body", [add_then_sample, sample_act_add, sample_inside_cond])
+@pytest.mark.parametrize("body", [add_sample_update, sample_act_add, sample_inside_cond])
 def test_a_vmapped_scan_copies_no_storage(body, envs):
-    state = abstract_state(envs, mean_episode_length=50)
+    state = abstract_state(envs, mean_episode_length=50, priority=jrp.Priority())
     scan = jax.vmap(functools.partial(lax.scan, body))
     assert_in_place(scan, with_axes(state, 2), steps_like(state, 2, 5))
+
+
+@pytest.mark.parametrize("envs", [None, 8])
+@pytest.mark.parametrize("body", [add_sample_update, sample_update_act_add, add_sample_write_back])
+def test_writing_back_copies_no_storage(body, envs):
+    state = abstract_state(envs, priority=jrp.Priority())
+    assert_in_place(functools.partial(lax.scan, body), state, steps_like(state, 5))
+
+
+@pytest.mark.parametrize(
+    "options", [{"mean_episode_length": 50}, {"priority": jrp.Priority(view=jrp.Episodes(3))}]
+)
+def test_two_adds_in_a_row_copy_no_storage(options):
+    state = abstract_state(8, **options)
+    assert_in_place(functools.partial(lax.scan, add_twice), state, steps_like(state, 5))
 
 
 @pytest.mark.parametrize("envs", [None, 8])
@@ -97,7 +138,7 @@ def test_sampling_before_an_unrelated_add_copies_no_storage(envs):
 @pytest.mark.parametrize("envs", [None, 8])
 @pytest.mark.parametrize("time", [1, 2, 100])
 def test_extend_copies_no_storage(time, envs):
-    state = abstract_state(envs, mean_episode_length=50)
+    state = abstract_state(envs, mean_episode_length=50, priority=jrp.Priority())
     assert_in_place(jrp.extend, state, steps_like(state, time))
 
 

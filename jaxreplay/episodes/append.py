@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,11 @@ from jaxreplay.storage.gather import take
 
 # An endless episode's length steps back by this, which keeps the phase of every stride it divides.
 _LENGTH_PERIOD = 2**11 * 3**3 * 5**3 * 7 * 11
+_CUMULATIVE: dict[Any, Any] = {
+    jnp.add: lax.cumsum,
+    jnp.maximum: lax.cummax,
+    jnp.minimum: lax.cummin,
+}
 
 
 def append_rows(state: State, rows: PyTree, mask: Array) -> State:
@@ -111,8 +117,10 @@ def _running(
 
     if len(values) <= 4:
         return lax.associative_scan(operation, values, reverse=reverse)
-    in_parallel = {jnp.add: lax.cumsum, jnp.maximum: lax.cummax, jnp.minimum: lax.cummin}[operation]
-    return lax.platform_dependent(cpu=in_order, default=lambda: in_parallel(values, reverse=reverse))
+    in_parallel = _CUMULATIVE[operation]
+    return lax.platform_dependent(
+        cpu=in_order, default=lambda: in_parallel(values, reverse=reverse)
+    )
 
 
 def _previous(stored: PyTree, values: PyTree, mask: Array) -> PyTree:
@@ -123,7 +131,11 @@ def _previous(stored: PyTree, values: PyTree, mask: Array) -> PyTree:
     latest = _running(jnp.maximum, jnp.where(mask, time + 1, 0))
     source = jnp.concatenate([jnp.zeros_like(latest[:1]), latest[:-1]])
     return jax.tree.map(
-        lambda first, rest: take(lax.collapse(jnp.concatenate([first, rest]), 0, 2), source * mask.shape[1] + env), stored, values
+        lambda first, rest: take(
+            lax.collapse(jnp.concatenate([first, rest]), 0, 2), source * mask.shape[1] + env
+        ),
+        stored,
+        values,
     )
 
 

@@ -26,7 +26,7 @@ from jaxreplay.storage.ring import Ring
 from jaxreplay.storage.shards import Shards, readable
 from jaxreplay.storage.sum_tree import SumTree
 
-# Slots and sizes are int32, and a row's tag spends two bits on flags.
+# Sizes are int32, entries of the observations uint32, and a row's tag spends two bits on flags.
 MAX_ENV_CAPACITY = 2**29
 MAX_CAPACITY = 2**31 - 1
 
@@ -200,7 +200,7 @@ class State:
 def ring_sizes(capacity: int, envs: int, mean_episode_length: float | None) -> tuple[int, int]:
     """Each env's slots for steps and for observations."""
     slots = -(-positive_int("capacity", capacity) // envs)
-    if slots > MAX_ENV_CAPACITY or slots * envs > MAX_CAPACITY:
+    if slots > MAX_ENV_CAPACITY or (slots + 1) * envs > MAX_CAPACITY:
         raise ValueError(
             f"capacity must be at most {MAX_ENV_CAPACITY:,} for each env and {MAX_CAPACITY:,} "
             f"in all, got {capacity:,} for {envs} env(s)."

@@ -14,9 +14,11 @@ from jax import Array
 from jaxreplay.episodes.append import append_rows, append_steps
 from jaxreplay.episodes.masses import after_write
 from jaxreplay.episodes.schema import Schema, conform_mask
+from jaxreplay.episodes.starts import Starts
 from jaxreplay.episodes.state import State, check_state
 from jaxreplay.pytrees import PyTree, is_concrete
 from jaxreplay.step import Step
+from jaxreplay.storage.gather import once_computed
 
 _LARGE_STATE_BYTES = 2**24
 _warned_about: set[tuple[Schema, int]] = set()
@@ -59,6 +61,11 @@ def _append(state: State, steps: Any, mask: Array | None) -> State:
     if block[0] == 0:
         return state
     mask = jnp.ones(block, bool) if mask is None else mask.reshape(block)
+    # The previous write has read the rings to work these out.
+    if state.evicts_early:
+        mask &= once_computed(state.cursor.size)
+    if state.priorities and state.priorities.starts != Starts():
+        mask &= once_computed(state.priorities.tree.levels[-1])
     steps = jax.tree.map(lambda x: x.reshape(block + x.shape[given:]), steps)
     append: Any = append_rows if state.holds_items else append_steps
     return after_write(state, append(state, steps, mask), time=block[0])

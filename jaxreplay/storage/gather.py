@@ -1,17 +1,17 @@
-"""Random access to a table of `[entries, width]`. This is where sampling spends its time."""
+"""Random access to large arrays. This is where sampling spends its time."""
 
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreplay.storage.packing import as_bits
 
 T = TypeVar("T")
 
-DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
-
+_NO_ENTRY = np.uint32(2**32 - 1)
 _CACHE_BYTES = 2**19
 _CACHE_LINE_BYTES = 64
 # Past this many lines of one item, the processor's own prefetcher has taken over.
@@ -22,27 +22,41 @@ _MAX_PREFETCHED_ITEM_BYTES = 4096
 
 def take(array: Array, index: Array) -> Array:
     """`array[index]` without the bounds handling, which costs as much as a small read."""
-    axes = lax.GatherDimensionNumbers(tuple(range(index.ndim, index.ndim + array.ndim - 1)), (0,), (0,))
-    return lax.gather(array, index[..., None], axes, (1, *array.shape[1:]), mode="promise_in_bounds")
+    axes = lax.GatherDimensionNumbers(
+        tuple(range(index.ndim, index.ndim + array.ndim - 1)), (0,), (0,)
+    )
+    return lax.gather(
+        array, index[..., None], axes, (1, *array.shape[1:]), mode="promise_in_bounds"
+    )
 
 
 def entry_of(outer: Array, inner: Array, inner_size: int) -> Array:
     """A place on two axes as one index, which XLA reads and writes through much faster."""
+    outer, inner = jnp.broadcast_arrays(outer, inner)
     return outer.astype(jnp.uint32) * inner_size + inner.astype(jnp.uint32)
 
 
-def dropped_unless(condition: Array, entry: Array) -> Array:
-    """An entry that a write with the options `DROP` skips where `condition` is false.
-
-    Unlike selecting between old and new, that stays in place under vmap.
-    """
-    return jnp.where(condition, entry, jnp.uint32(2**32 - 1))
-
-
-def put(table: Array, entry: Array, values: Array, scatter: Any = lax.scatter) -> Array:
-    """`table.at[entry].set(values)` for a vector of entries, in the form that XLA needs."""
-    axes = lax.ScatterDimensionNumbers(tuple(range(1, table.ndim + 1)), (), (0,))
-    return scatter(table, entry[:, None], values[:, None], axes, mode="drop")
+def put(
+    array: Array,
+    entry: Array,
+    values: Array,
+    *,
+    where: Array,
+    start: int = 0,
+    scatter: Any = lax.scatter,
+) -> Array:
+    """Writes `values[count]`, or `values[count, words]` from word `start` on, to the entries."""
+    # Dropping a write, unlike selecting between old and new, stays in place under vmap.
+    entry = jnp.where(where, entry, _NO_ENTRY).ravel()
+    if len(entry) == 1:
+        # XLA would fuse a lone write into each of its readers, and copy the array for each.
+        entry, values = jnp.append(entry, _NO_ENTRY), jnp.concatenate([values, values])
+    table = lax.collapse(array, 0, array.ndim - values.ndim + 1)
+    index = jnp.stack([entry, jnp.full_like(entry, start)] if start else [entry], 1)
+    axes = lax.ScatterDimensionNumbers(
+        tuple(range(1, values.ndim + 1)), (), (0, 1)[: index.shape[1]]
+    )
+    return scatter(table, index, values[:, None], axes, mode="drop").reshape(array.shape)
 
 
 def gather(table: Array, entry: Array) -> Array:
@@ -52,7 +66,9 @@ def gather(table: Array, entry: Array) -> Array:
         table.size * word_bytes > _CACHE_BYTES
         and table.shape[-1] * word_bytes <= _MAX_PREFETCHED_ITEM_BYTES
     ):
-        entry = lax.platform_dependent(cpu=lambda: _after_prefetch(table, entry), default=lambda: entry)
+        entry = lax.platform_dependent(
+            cpu=lambda: _after_prefetch(table, entry), default=lambda: entry
+        )
     return take(table, entry)
 
 
@@ -67,9 +83,12 @@ def computed_once(values: T) -> T:
     return lax.platform_dependent(cpu=behind_cond, default=lambda: values)
 
 
-def take_word(table: Array, entry: Array, position: int) -> Array:
-    """`table[entry, position]`. XLA might copy a whole slice of the table to give a lone word."""
-    return table.at[entry, position].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def once_computed(values: Array) -> Array:
+    """True, as a result of `values`, which are not negative.
+
+    JAX 0.10 copies an array before writing it, unless the write depends on all earlier reads.
+    """
+    return values[(0,) * values.ndim] >= 0
 
 
 def _after_prefetch(table: Array, entry: Array) -> Array:
@@ -84,8 +103,8 @@ def _after_prefetch(table: Array, entry: Array) -> Array:
         positions.append(width - 1)  # An unaligned item may end on one more line.
     touched = jnp.zeros_like(entry)
     for position in positions[:_MAX_PREFETCHED_LINES]:
-        word = take_word(table, entry, position)
+        word = table.at[entry, position].get(mode="promise_in_bounds", wrap_negative_indices=False)
         if word.dtype.itemsize <= 4 or jnp.issubdtype(word.dtype, jnp.integer):
             touched |= as_bits(word).astype(entry.dtype)
     # No entry has all its bits set, but the compiler cannot know that.
-    return computed_once(jnp.where(touched & entry == jnp.uint32(2**32 - 1), 0, entry))
+    return computed_once(jnp.where(touched & entry == _NO_ENTRY, 0, entry))

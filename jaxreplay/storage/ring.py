@@ -8,7 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.pytrees import PyTree, record, static
-from jaxreplay.storage.gather import DROP, computed_once, dropped_unless, entry_of, gather, put, take
+from jaxreplay.storage.gather import (
+    entry_of,
+    gather,
+    put,
+    take,
+)
 from jaxreplay.storage.packing import Packing
 
 T = TypeVar("T")
@@ -73,29 +78,26 @@ class Ring:
     def write(self, slot: Array, items: PyTree, *, where: Array) -> "Ring":
         """Writes `items[..., env]` to `slot[..., env]`. The slots written must be distinct."""
         env = lax.broadcasted_iota(jnp.int32, slot.shape, slot.ndim - 1)
-        entry = dropped_unless(where, self._entry(env, slot)).ravel()
-        packed = zip(self._tables, self.packing.pack(items, slot.size), strict=True)
-        return self._with([put(table, entry, new) for table, new in packed])
+        packed = zip(self.columns, self.packing.pack(items, slot.size), strict=True)
+        columns = tuple(put(old, self._entry(env, slot), new, where=where) for old, new in packed)
+        return dataclasses.replace(self, columns=columns)
 
     def overwrite(
         self, env: Array, slot: Array, leaves: Sequence[Array | None], *, where: Array
     ) -> "Ring":
         """Replaces the last `leaves` of the items there, except those that are None."""
-        entry, tables = dropped_unless(where, self._entry(env, slot)), self._tables
+        columns = list(self.columns)
         for position, values in enumerate(leaves, len(self.packing.leaves) - len(leaves)):
             if values is not None:
-                column, start, words = self.packing.pack_leaf(position, values, len(slot))
-                span = slice(start, start + words.shape[1])
-                tables[column] = tables[column].at[entry, span].set(words, **DROP)
-        return self._with(tables)
+                i, start, words = self.packing.pack_leaf(position, values, len(slot))
+                columns[i] = put(
+                    columns[i], self._entry(env, slot), words, where=where, start=start
+                )
+        return dataclasses.replace(self, columns=tuple(columns))
 
     @property
     def _tables(self) -> list[Array]:
         return [lax.collapse(column, 0, -1) for column in self.columns]
-
-    def _with(self, tables: list[Array]) -> "Ring":
-        columns = tuple(t.reshape(c.shape) for t, c in zip(tables, self.columns, strict=True))
-        return dataclasses.replace(self, columns=columns)
 
     def _shape(self, envs: int) -> tuple[int, int]:
         # With a stride of many factors of two, all envs would write to the same cache sets.
