@@ -30,6 +30,10 @@ def take(array: Array, index: Array) -> Array:
     )
 
 
+def take_word(table: Array, entry: Array, position: int) -> Array:
+    return table.at[entry, position].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def entry_of(outer: Array, inner: Array, inner_size: int) -> Array:
     """A place on two axes as one index, which XLA reads and writes through much faster."""
     outer, inner = jnp.broadcast_arrays(outer, inner)
@@ -103,7 +107,7 @@ def _after_prefetch(table: Array, entry: Array) -> Array:
         positions.append(width - 1)  # An unaligned item may end on one more line.
     touched = jnp.zeros_like(entry)
     for position in positions[:_MAX_PREFETCHED_LINES]:
-        word = table.at[entry, position].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        word = take_word(table, entry, position)
         if word.dtype.itemsize <= 4 or jnp.issubdtype(word.dtype, jnp.integer):
             touched |= as_bits(word).astype(entry.dtype)
     # No entry has all its bits set, but the compiler cannot know that.

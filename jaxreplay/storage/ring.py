@@ -13,6 +13,7 @@ from jaxreplay.storage.gather import (
     gather,
     put,
     take,
+    take_word,
 )
 from jaxreplay.storage.packing import Packing
 
@@ -65,7 +66,7 @@ class Ring:
 
     def read_first(self, env: Array, slot: Array) -> Array:
         """Only an item's first leaf, which must be a scalar."""
-        return self.packing.unpack_first(take(self._tables[0], self._entry(env, slot))[..., 0])
+        return self.packing.unpack_first(take_word(self._tables[0], self._entry(env, slot), 0))
 
     def map_first(self, function: Callable[[Array, Array], Array]) -> "Ring":
         """Replaces every item's first leaf with `function(env, leaf)`."""
