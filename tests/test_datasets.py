@@ -505,6 +505,7 @@ def test_only_a_long_import_shows_progress(monkeypatch, capsys):
 
 
 def test_importing_loads_no_optional_library():
-    code = "import sys, jaxreplay.datasets; print(*sys.modules)"
+    code = "import sys, jaxreplay.adapters; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"d3rlpy", "gymnasium", "h5py", "minari", "ogbench", "tqdm"} & set(loaded)
+    optional = "brax d3rlpy dm_env gymnasium gymnax h5py jumanji matplotlib minari orbax tqdm"
+    assert not set(optional.split()) & set(loaded)
