@@ -108,7 +108,7 @@ def test_every_ordered_draw_without_replacement_is_equally_likely(state, count):
 @pytest.mark.parametrize("total", [4096, 5000, 2**29])
 def test_a_large_draw_without_replacement_repeats_nothing(total):
     stretch = Stretch(jnp.array([total], jnp.int32), skipped=jnp.zeros(1, jnp.int32))
-    ago = np.unique(draws.without_replacement(KEY, (4, 1024), stretch).ago)
+    ago = np.unique(draws._without_replacement(KEY, (4, 1024), stretch).ago)
     assert len(ago) == 4096
     assert 0 <= ago.min() <= ago.max() < total
 

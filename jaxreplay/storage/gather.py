@@ -1,5 +1,6 @@
 """Random access to large arrays. This is where sampling spends its time."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -20,60 +21,54 @@ _MAX_PREFETCHED_LINES = 4
 _MAX_PREFETCHED_ITEM_BYTES = 4096
 
 
-def take(array: Array, index: Array) -> Array:
+def take(array: Array, *index: Array | int) -> Array:
     """`array[index]` without the bounds handling, which costs as much as a small read."""
-    axes = lax.GatherDimensionNumbers(
-        tuple(range(index.ndim, index.ndim + array.ndim - 1)), (0,), (0,)
-    )
+    starts, count = _stacked(index), len(index)
+    kept = range(starts.ndim - 1, starts.ndim - 1 + array.ndim - count)
+    axes = lax.GatherDimensionNumbers(tuple(kept), tuple(range(count)), tuple(range(count)))
     return lax.gather(
-        array, index[..., None], axes, (1, *array.shape[1:]), mode="promise_in_bounds"
+        array, starts, axes, (1,) * count + array.shape[count:], mode="promise_in_bounds"
     )
-
-
-def take_word(table: Array, entry: Array, position: int) -> Array:
-    return table.at[entry, position].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def entry_of(outer: Array, inner: Array, inner_size: int) -> Array:
-    """A place on two axes as one index, which XLA reads and writes through much faster."""
-    outer, inner = jnp.broadcast_arrays(outer, inner)
-    return outer.astype(jnp.uint32) * inner_size + inner.astype(jnp.uint32)
 
 
 def put(
     array: Array,
-    entry: Array,
+    index: Sequence[Array | int],
     values: Array,
     *,
     where: Array,
-    start: int = 0,
     scatter: Any = lax.scatter,
 ) -> Array:
-    """Writes `values[count]`, or `values[count, words]` from word `start` on, to the entries."""
+    """Writes each of `values[count, ...]` as a slice that starts at its `index`."""
     # Dropping a write, unlike selecting between old and new, stays in place under vmap.
-    entry = jnp.where(where, entry, _NO_ENTRY).ravel()
-    if len(entry) == 1:
+    first = jnp.where(where, jnp.uint32(index[0]), _NO_ENTRY)
+    starts = _stacked([first, *index[1:]]).reshape(len(values), len(index))
+    if len(values) == 1:
         # XLA would fuse a lone write into each of its readers, and copy the array for each.
-        entry, values = jnp.append(entry, _NO_ENTRY), jnp.concatenate([values, values])
-    table = lax.collapse(array, 0, array.ndim - values.ndim + 1)
-    index = jnp.stack([entry, jnp.full_like(entry, start)] if start else [entry], 1)
-    axes = lax.ScatterDimensionNumbers(
-        tuple(range(1, values.ndim + 1)), (), (0, 1)[: index.shape[1]]
-    )
-    return scatter(table, index, values[:, None], axes, mode="drop").reshape(array.shape)
+        starts, values = jnp.vstack([starts, starts | _NO_ENTRY]), jnp.concatenate([values, values])
+    slices = jnp.expand_dims(values, range(1, 2 + array.ndim - values.ndim))
+    axes = lax.ScatterDimensionNumbers(tuple(range(1, slices.ndim)), (), tuple(range(len(index))))
+    return scatter(array, starts, slices, axes, mode="drop")
 
 
-def gather(table: Array, entry: Array) -> Array:
-    """`take` for a batch of entries that are unlikely to be in cache."""
+def entry_of(outer: Array, inner: Array, inner_size: int) -> Array:
+    """A place on two axes as one index, which XLA reads and writes through faster."""
+    outer, inner = jnp.broadcast_arrays(outer, inner)
+    return outer.astype(jnp.uint32) * inner_size + inner.astype(jnp.uint32)
+
+
+def gather(table: Array, first: Array, *others: Array) -> Array:
+    """`take` for a batch of rows that are unlikely to be in cache."""
     word_bytes = table.dtype.itemsize
     if (
         table.size * word_bytes > _CACHE_BYTES
         and table.shape[-1] * word_bytes <= _MAX_PREFETCHED_ITEM_BYTES
     ):
-        entry = lax.platform_dependent(
-            cpu=lambda: _after_prefetch(table, entry), default=lambda: entry
+        first = lax.platform_dependent(
+            cpu=lambda: _after_prefetch(table, jnp.uint32(first), *others),
+            default=lambda: jnp.uint32(first),
         )
-    return take(table, entry)
+    return take(table, first, *others)
 
 
 def computed_once(values: T) -> T:
@@ -95,8 +90,8 @@ def once_computed(values: Array) -> Array:
     return values[(0,) * values.ndim] >= 0
 
 
-def _after_prefetch(table: Array, entry: Array) -> Array:
-    """Returns `entry`, but only once all those items are in cache.
+def _after_prefetch(table: Array, first: Array, *others: Array) -> Array:
+    """Returns `first`, but only once all those rows are in cache.
 
     A CPU gather waits for memory one item at a time. A tight loop that reads one word of each
     cache line lets those waits overlap.
@@ -105,10 +100,15 @@ def _after_prefetch(table: Array, entry: Array) -> Array:
     positions = list(range(0, width, per_line))
     if per_line % width and width % per_line:
         positions.append(width - 1)  # An unaligned item may end on one more line.
-    touched = jnp.zeros_like(entry)
+    touched = jnp.zeros_like(first)
     for position in positions[:_MAX_PREFETCHED_LINES]:
-        word = take_word(table, entry, position)
+        word = take(table, first, *others, position)
         if word.dtype.itemsize <= 4 or jnp.issubdtype(word.dtype, jnp.integer):
-            touched |= as_bits(word).astype(entry.dtype)
-    # No entry has all its bits set, but the compiler cannot know that.
-    return computed_once(jnp.where(touched & entry == _NO_ENTRY, 0, entry))
+            touched |= as_bits(word).astype(first.dtype)
+    # No index has all its bits set, but the compiler cannot know that.
+    return computed_once(jnp.where(touched & first == _NO_ENTRY, 0, first))
+
+
+def _stacked(index: Sequence[Array | int]) -> Array:
+    dtype = jnp.uint32 if len(index) > 1 else None
+    return jnp.stack(jnp.broadcast_arrays(*(jnp.asarray(part, dtype) for part in index)), -1)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay.pytrees import record
+from jaxreplay.pytrees import record, static
 from jaxreplay.storage.gather import computed_once, entry_of, gather, once_computed, put, take
 
 # The children of a node fill one cache line.
@@ -35,16 +35,19 @@ class SumTree:
     """A sum is always computed afresh from its children, so no rounding builds up."""
 
     levels: tuple[Array, ...]
-    """Each is `[envs, nodes]`, from the slots upwards."""
+    """From the slots upwards."""
+    slots: int = static()
+    """An env's, padded so that each level has a whole number of nodes for it."""
 
     @classmethod
     def of(cls, masses: Array, shards: int = 1) -> "SumTree":
         """From `masses[envs, slots]`, which may be one of several `shards` of a tree's."""
         max_top = max(_MAX_TOP // (len(masses) * shards), _FAN_OUT)
-        return cls(tuple(_pyramid(masses, max_top)))
+        levels = _pyramid(masses, max_top)
+        return cls(tuple(levels), slots=len(levels[0]) // len(masses))
 
     def node(self, env: Array, slot: Array) -> Array:
-        return entry_of(env, slot, self.levels[0].shape[-1])
+        return entry_of(env, slot, self.slots)
 
     def read(self, env: Array, slot: Array) -> Array:
         """In a stack of trees, `env` counts through the envs of them all."""
@@ -57,13 +60,13 @@ class SumTree:
         where &= once_computed(self.levels[-1])
         node, mass, where = jnp.broadcast_arrays(self.node(env, slot), mass, where)
         node, mass, where = computed_once((node.ravel(), mass.ravel(), where.ravel()))
-        leaves = put(self.levels[0], node, jnp.zeros_like(mass) if repeats else mass, where=where)
+        leaves = put(self.levels[0], [node], jnp.zeros_like(mass) if repeats else mass, where=where)
         levels = [
-            put(leaves, node, mass, where=where, scatter=lax.scatter_max) if repeats else leaves
+            put(leaves, [node], mass, where=where, scatter=lax.scatter_max) if repeats else leaves
         ]
         for level in self.levels[1:]:
             node = node // _FAN_OUT
-            levels.append(put(level, node, _sum(take(_families(levels[-1]), node)), where=where))
+            levels.append(put(level, [node], _sum(take(_families(levels[-1]), node)), where=where))
         return dataclasses.replace(self, levels=tuple(levels))
 
 
@@ -77,21 +80,21 @@ class Urn:
 
     def __init__(self, tree: SumTree, arc: Arc | None = None) -> None:
         *self._lower, top = tree.levels
-        self._arc, self._slots = arc, tree.levels[0].shape[1]
+        self._arc, self._slots = arc, tree.slots
         if arc is not None:
             # Only the nodes above the arc's two ends lie partly inside it. Their sums are worked
             # out from below, since subtracting what lies outside could cancel all precision.
-            env, ends = jnp.arange(len(top))[None], jnp.stack([arc.first, arc.last])
+            env, ends = jnp.arange(len(arc.first))[None], jnp.stack([arc.first, arc.last])
             self._ends = node = tree.node(env, ends)
             self._end_sums = [jnp.where(arc.empty[None], 0, tree.read(env, ends))]
             for height in range(len(self._lower)):
                 node = node // _FAN_OUT
                 self._end_sums.append(computed_once(_sum(self._children(height, node))))
-            top = self._within_arc(
-                len(self._lower), jnp.arange(0, top.size, top.shape[1], jnp.uint32), top
-            )
+            top = top.reshape(len(arc.first), -1)
+            starts = jnp.arange(0, top.size, top.shape[1], jnp.uint32)
+            top = self._within_arc(len(self._lower), starts, top)
         self._upper = _pyramid(top.reshape(1, -1), _FAN_OUT)
-        self.total = _sum(self._upper[-1][0])
+        self.total = _sum(self._upper[-1])
         self.depth = len(self._upper) + len(self._lower)
 
     def draw(self, quantiles: Array) -> tuple[Array, Array]:
@@ -100,9 +103,7 @@ class Urn:
         Each level has its own quantile, since one float32 cannot tell millions of slots apart.
         """
         quantile = iter(quantiles)
-        node = _descend(
-            jnp.zeros(quantiles.shape[1:], jnp.uint32), self._upper[-1][0], next(quantile)
-        )
+        node = _descend(jnp.zeros(quantiles.shape[1:], jnp.uint32), self._upper[-1], next(quantile))
         for level in reversed(self._upper[:-1]):
             node = _descend(node, take(_families(level), node), next(quantile))
         for height in reversed(range(len(self._lower))):
@@ -133,11 +134,11 @@ class Urn:
 
 def _pyramid(masses: Array, max_top: int) -> list[Array]:
     """`masses[rows, nodes]`, padded, and levels of sums up to one of at most `max_top` a row."""
-    rows, nodes = masses.shape
+    nodes = masses.shape[1]
     depth = next(depth for depth in itertools.count() if nodes <= max_top * _FAN_OUT**depth)
-    levels = [jnp.pad(masses, ((0, 0), (0, -nodes % _FAN_OUT**depth)))]
+    levels = [jnp.pad(masses, ((0, 0), (0, -nodes % _FAN_OUT**depth))).ravel()]
     for _ in range(depth):
-        levels.append(computed_once(_sum(_families(levels[-1])).reshape(rows, -1)))
+        levels.append(computed_once(_sum(_families(levels[-1]))))
     return levels
 
 
