@@ -11,7 +11,7 @@ from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
 from jaxreplay.pytrees import settings
 from jaxreplay.sampling import get
-from jaxreplay.step import Step
+from jaxreplay.step import Step, step_fields
 from jaxreplay.views.base import CustomBatch, View
 
 _STEPS_AT_A_TIME = 2**16
@@ -79,7 +79,10 @@ def read_episode(state: State, index: Index) -> Step:
     """The held steps of the episode that one transition belongs to, as `[time, ...]` arrays."""
     check_index(index)
     if index.shape:
-        raise ValueError(f"index must name one transition, got shape {index.shape}.")
+        raise ValueError(
+            f"index must name one transition, got shape {index.shape}. Pick one with "
+            "jax.tree.map(lambda leaf: leaf[0], index)."
+        )
     here = jax.device_get(get(state, index, Outline()))
     if not here.valid:
         raise ValueError("index names no held transition: it was evicted, or is out of range.")
@@ -89,5 +92,4 @@ def read_episode(state: State, index: Index) -> Step:
     counts = count - before + np.arange(1 << (length - 1).bit_length(), dtype=np.int64)
     fields: Any = np.full(counts.shape, here.index.env), *np.array([counts, counts >> 32], "u4")
     batch = get(state, Index(*fields))
-    steps = Step(*(getattr(batch, name) for name in Step.__dataclass_fields__))
-    return jax.tree.map(lambda leaf: leaf[:length], jax.device_get(steps))
+    return jax.tree.map(lambda leaf: leaf[:length], jax.device_get(step_fields(batch)))

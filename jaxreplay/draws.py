@@ -39,10 +39,8 @@ def uniform(
     state: State, key: Array, shape: tuple[int, ...], among: Eligible, replace: bool
 ) -> Drawn:
     places = among.draw(key, shape) if replace else _without_replacement(key, shape, among)
-    # Counting scattered starts takes a pass, which only their share among shards is worth.
-    total, weight = among.stretch.total, jnp.ones(shape, jnp.float32)
+    total, weight = count(state, among), jnp.ones(shape, jnp.float32)
     if state.shards.count > 1:
-        total = among.total
         weight *= total.astype(jnp.float32) / state.shards.max(total).astype(jnp.float32)
     return Drawn(places, chance(state, jnp.ones(shape, jnp.float32), total), weight)
 
@@ -64,6 +62,11 @@ def by_mass(state: State, key: Array, shape: tuple[int, ...], urn: Urn, beta: Ar
         weight *= urn.total
         weight /= largest(weight)
     return Drawn(places, chance(state, mass, urn.total), weight)
+
+
+def count(state: State, among: Eligible) -> Array:
+    """Up to a common factor. Counting scattered starts takes a pass, which only shards need."""
+    return among.total if state.shards.count > 1 else among.stretch.total
 
 
 def chance(state: State, mass: Array, shard_total: Array) -> Array:

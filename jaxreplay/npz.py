@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import pathlib
+import shutil
 import uuid
 import zipfile
 import zlib
@@ -110,6 +111,8 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if target.is_file():
+            shutil.copymode(target, partial)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ def require(module: str, extra: str) -> Any:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"This needs {module}, but {error.name} is not installed. It comes with jaxreplay's "
-            f'extra "{extra}": in a clone, run pip install ".[{extra}]".',
+            f'extra "{extra}": install jaxreplay again with that after its path, as in '
+            f'pip install ".[{extra}]".',
             name=error.name,
         ) from error

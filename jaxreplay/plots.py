@@ -20,7 +20,7 @@ from jaxreplay.views.base import CustomBatch, View
 
 plt = require("matplotlib.pyplot", extra="plots")
 
-_MAX_ENVS, _MAX_SLOTS = 64, 1024
+_MAX_ENVS, _MAX_SLOTS, _MAX_FRAMES = 64, 1024, 16
 _ENDINGS = {"terminated": "tab:red", "truncated": "tab:blue", "open": "tab:gray"}
 
 
@@ -109,10 +109,11 @@ def goals(
 def frames(stack: Any, axes: Any = None) -> Any:
     """One row's stack of images, `[frames, height, width]` or with 1 or 3 channels last."""
     stack = np.asarray(stack)
-    if stack.ndim != 3 and stack.shape[3:] not in ((1,), (3,)):
+    if (stack.ndim != 3 and stack.shape[3:] not in ((1,), (3,))) or len(stack) > _MAX_FRAMES:
         raise ValueError(
-            "stack must be [frames, height, width], or have 1 or 3 channels last, got shape "
-            f"{stack.shape}. Pick one row of a batch, as in batch.obs[0]."
+            f"stack must be [frames, height, width] with up to {_MAX_FRAMES} frames, or have 1 or "
+            f"3 channels last, got shape {stack.shape}. Pick one row of a batch, as in "
+            "batch.obs[0], and move other axes with numpy.moveaxis."
         )
     if axes is None:
         size = (1.8 * len(stack), 2.1)

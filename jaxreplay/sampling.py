@@ -193,7 +193,7 @@ def _sample(
 def _get(state: State, index: Index, view: View[BatchT]) -> BatchT:
     def read(state: State, place: Place, view: View[BatchT]) -> BatchT:
         among = _eligible(state, view)
-        place, mass, total = among.restrict(place), jnp.float32(1), among.stretch.total
+        place, mass, total = among.restrict(place), jnp.float32(1), draws.count(state, among)
         if _has_masses(state, view):
             mass, total = masses_at(state, place), _urn(state, view, among).total
         return _read(state, view, place, draws.chance(state, mass, total), jnp.float32(1))

@@ -1,5 +1,6 @@
 """What an environment hands to the buffer."""
 
+import dataclasses
 from typing import Any
 
 from jaxreplay.pytrees import PyTree, record
@@ -26,3 +27,8 @@ class Step:
     terminated: Any
     truncated: Any
     extras: PyTree = None
+
+
+def step_fields(batch: Any) -> Step:
+    """The fields that `batch` has in common with a step."""
+    return Step(*(getattr(batch, field.name) for field in dataclasses.fields(Step)))

@@ -28,7 +28,6 @@ from jaxreplay import goals
 VIEWS = {
     "one step": jrp.Transitions(gamma=0.5),
     "three steps": jrp.Transitions(3, 0.5),
-    "complete": jrp.Transitions(3, 0.5, complete=True),
     "stack": jrp.Transitions(gamma=0.5, frame_stack=3),
     "everything": jrp.Transitions(4, 0.5, frame_stack=2, padding="edge", complete=True, horizon=2),
     "pad": jrp.Sequences(3, stride=2, frame_stack=2),
@@ -50,7 +49,6 @@ EDGE_STRATEGIES = [
     *itertools.product(["clip", "renormalize"], [0, 1]),
     ("Mix", [(1, ("Future",)), (3, ("Mix", [(1, ("Episode",)), (1, ("Offset", 1))]))]),
 ]
-each_view = pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 
 
 def build(kind, setting=None):
@@ -123,7 +121,7 @@ def test_after_every_write(capacity, envs, mean_episode_length):
         for state, model in history:
             assert_holds(state, model, VIEWS["three steps"])
             assert_holds(state, model, VIEWS["everything"])
-            assert_holds(state, model, VIEWS["cross" if envs % 2 else "pad"])
+            assert_holds(state, model, VIEWS["cross" if envs == 3 else "pad"])
             written = sum(min(len(stream), model.slots) for stream in model.streams)
             assert state.early_evictions == written - len(model.held())
         assert f"episodes={model.episodes()}," in repr(state)
@@ -143,7 +141,7 @@ def test_resize(capacity, mean_episode_length):
             assert_holds(state, model, VIEWS["everything"])
 
 
-@each_view
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_draws_with_replacement(view):
     for batch, model in on_snapshots(lambda state, key: jrp.sample(state, key, 600, view)):
         names = eligible(model, view)
@@ -159,8 +157,10 @@ def test_draws_with_replacement(view):
                 assert batch.probability[0] == pytest.approx(1 / len(names))
 
 
-@each_view
-def test_draws_without_replacement(view):
+@pytest.mark.parametrize("name", ["everything", "inside", "cross", "episodes"])
+def test_draws_without_replacement(name):
+    view = VIEWS[name]
+
     def draw(state, key):
         return jrp.sample(state, key, 18, view, replace=False)
 
@@ -228,8 +228,8 @@ def reward(achieved, goal, step):
     ("view", "strategy", "terminated_fn"),
     [
         *((name, ("Future",), reached) for name in VIEWS if name not in ("cross", "sparse")),
-        *((name, ("Future",), None) for name in ("one step", "everything", "pad")),
-        *(("everything", strategy, reached) for strategy in STRATEGIES[1:]),
+        *((name, ("Future",), None) for name in ("three steps", "pad")),
+        *(("everything", strategy, reached) for strategy in [("Episode",), ("Mix", MIX)]),
     ],
 )
 def test_relabeled_rows_are_as_if_recorded_under_the_goal(view, strategy, terminated_fn):

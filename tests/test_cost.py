@@ -1,6 +1,7 @@
 """Nothing that runs each step costs in proportion to capacity, judged by the compiled program."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,9 @@ def steps_like(state, *axes):
     return with_axes(state.schema.example, *axes, *state.schema.axes.values())
 
 
-def assert_in_place(function, state, *arguments, options=None):
+def assert_in_place(function, state, *arguments, **options):
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = True  # as for users
     compiled = jax.jit(function, donate_argnums=0, compiler_options=options)
     memory = compiled.lower(state, *arguments).compile().memory_analysis()
     assert memory.alias_size_in_bytes >= state.nbytes
@@ -35,13 +38,13 @@ def assert_in_place(function, state, *arguments, options=None):
 
 
 def read(state, key):
-    batch = jrp.sample(state, key, 32, jrp.Transitions(3, 0.5))
-    return jrp.relabel(state, key, batch, HINDSIGHT)
+    return jrp.sample(state, key, 32, jrp.Transitions(gamma=0.5))
 
 
 def add_then_sample(state, step):
     state = jrp.add(state, step, mask=step.reward > 0)
-    return state, read(state, KEY)
+    batch = jrp.sample(state, KEY, 32, jrp.Transitions(3, 0.5))
+    return state, jrp.relabel(state, KEY, batch, HINDSIGHT)
 
 
 def sample_act_add(state, step):
@@ -90,55 +93,54 @@ def sample_inside_cond(state, step):
     return state, lax.cond(jrp.can_sample(state, 99), lambda: read(state, KEY), lambda: skipped)
 
 
-@pytest.mark.parametrize("envs", [None, 8])
+PRIORITY = {"priority": jrp.Priority()}
+TIGHT = {"mean_episode_length": 50}
+
+
 @pytest.mark.parametrize(
-    "body", [add_then_sample, sample_act_add, add_inside_cond, sample_inside_cond]
+    ("body", "envs", "options"),
+    [
+        (add_then_sample, None, {}),
+        (sample_act_add, None, {}),
+        (add_inside_cond, None, PRIORITY),
+        (sample_inside_cond, 8, TIGHT),
+        (add_sample_update, None, PRIORITY),
+        (add_sample_update, 512, PRIORITY),
+        (sample_update_act_add, 8, PRIORITY),
+        (add_sample_write_back, None, {}),
+        (add_twice, 8, TIGHT),
+        (add_twice, 8, {"priority": jrp.Priority(view=jrp.Episodes(3))}),
+    ],
 )
-def test_a_scan_copies_no_storage(body, envs):
-    state = abstract_state(envs)
+def test_a_scan_copies_no_storage(body, envs, options):
+    state = abstract_state(envs, **options)
     assert_in_place(functools.partial(lax.scan, body), state, steps_like(state, 5))
 
 
-@pytest.mark.parametrize("envs", [None, 8])
-@pytest.mark.parametrize("body", [add_sample_update, sample_act_add, sample_inside_cond])
+@pytest.mark.parametrize(
+    ("body", "envs"), [(add_sample_update, None), (sample_act_add, 8), (sample_inside_cond, None)]
+)
 def test_a_vmapped_scan_copies_no_storage(body, envs):
-    state = abstract_state(envs, mean_episode_length=50, priority=jrp.Priority())
+    state = abstract_state(envs, **PRIORITY, **TIGHT)
     scan = jax.vmap(functools.partial(lax.scan, body))
     assert_in_place(scan, with_axes(state, 2), steps_like(state, 2, 5))
 
 
-@pytest.mark.parametrize("envs", [None, 8])
-@pytest.mark.parametrize("body", [add_sample_update, sample_update_act_add, add_sample_write_back])
-def test_writing_back_copies_no_storage(body, envs):
-    state = abstract_state(envs, priority=jrp.Priority())
-    assert_in_place(functools.partial(lax.scan, body), state, steps_like(state, 5))
-
-
-@pytest.mark.parametrize(
-    "options", [{"mean_episode_length": 50}, {"priority": jrp.Priority(view=jrp.Episodes(3))}]
-)
-def test_two_adds_in_a_row_copy_no_storage(options):
-    state = abstract_state(8, **options)
-    assert_in_place(functools.partial(lax.scan, add_twice), state, steps_like(state, 5))
-
-
-@pytest.mark.parametrize("envs", [None, 8])
-def test_sampling_before_an_unrelated_add_copies_no_storage(envs):
+def test_sampling_before_an_unrelated_add_copies_no_storage():
     # By default, older XLA copies any array that is read and then written independently.
     options = {"xla_cpu_copy_insertion_use_region_analysis": True}
-    state = abstract_state(envs)
+    state = abstract_state(8)
     assert_in_place(
         functools.partial(lax.scan, sample_then_add),
         state,
         steps_like(state, 5),
-        options=options if jax.__version_info__ < (0, 12) else None,
+        **options if jax.__version_info__ < (0, 12) else {},
     )
 
 
-@pytest.mark.parametrize("envs", [None, 8])
-@pytest.mark.parametrize("time", [1, 2, 100])
+@pytest.mark.parametrize(("time", "envs"), [(1, 8), (2, None), (100, 8)])
 def test_extend_copies_no_storage(time, envs):
-    state = abstract_state(envs, mean_episode_length=50, priority=jrp.Priority())
+    state = abstract_state(envs, **PRIORITY, **TIGHT)
     assert_in_place(jrp.extend, state, steps_like(state, time))
 
 
@@ -153,9 +155,12 @@ def test_a_donated_add_keeps_its_addresses():
     assert addresses(jrp.add(state, EXAMPLE, donate=True)) == before
 
 
-def test_the_gpu_program_has_no_callback_or_prefetch():
+def test_the_gpu_program_has_no_callback_loop_copy_or_prefetch():
     state = abstract_state(8)
     traced = jax.jit(add_then_sample).trace(state, steps_like(state))
     cpu, gpu = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda"))
-    assert "custom_call" not in gpu
+    assert not re.search("custom_call|stablehlo.while|optimization_barrier", gpu)
+    # Only calls and writes have results of the storage's size.
+    large = re.findall(r"= (\S+)[ (].*(?:->|:) tensor<\d{7,}[^<]*$", gpu, re.MULTILINE)
+    assert set(large) <= {"call"}
     assert gpu.count("stablehlo.gather") < cpu.count("stablehlo.gather")

@@ -1,6 +1,8 @@
+import importlib.util
 import inspect
 import pathlib
 import re
+import warnings
 
 import pytest
 
@@ -13,10 +15,18 @@ PAGES = {
 }
 
 
+ENV_LIBRARIES = {"brax", "dm_env", "gymnax", "jumanji"}
+
+
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("page", [page for page, blocks in PAGES.items() if blocks])
 def test_code_blocks_run_and_their_assertions_hold(page):
-    exec(compile("\n".join(PAGES[page]), page, "exec"), {"__name__": "__main__"})
+    names = {"__name__": "__main__"}
+    for block in PAGES[page]:
+        needed = ENV_LIBRARIES & set(re.findall(r"^import (\w+)", block, re.MULTILINE))
+        if all(map(importlib.util.find_spec, needed)):
+            with warnings.catch_warnings(action="ignore" if needed else None):
+                exec(compile(block, page, "exec"), names)
 
 
 @pytest.mark.parametrize("name", jrp.__all__)

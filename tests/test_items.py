@@ -39,6 +39,18 @@ def test_items_against_lists(view):
             assert_drawn_with({run[0]: run[0] % 3 / total for run in runs}, drawn.tolist())
 
 
+def test_a_view_of_earlier_items_knows_of_eviction():
+    @jrp.settings
+    class Recent(jrp.View):
+        history = 2
+
+        def read(self, reader):
+            return reader.elapsed
+
+    state = jrp.extend(jrp.init_items(0, 4), np.arange(6))
+    assert jrp.get(state, jrp.locate(state, [1, 2, 3]), Recent()).data.tolist() == [0, 4, 5]
+
+
 def test_nothing_but_the_items_is_stored():
     assert jrp.init_items(ITEM, 1000).nbytes == pytest.approx(1000 * (4 + 4 + 600), abs=64)
 
@@ -80,6 +92,7 @@ def test_what_needs_episodes_says_so(call):
     [
         (lambda: jrp.sample(filled([scalar_step()], 4), KEY, 1, jrp.Items()), "holds steps"),
         (lambda: jrp.init({"x": 0}, 4), "use init_items"),
+        (lambda: jrp.can_sample(jrp.init_items(0, 8, num_envs=2), 1, jrp.Items(5)), "at most 4"),
         (lambda: jrp.init_items({}, 4), "at least one array"),
         (lambda: jrp.add(jrp.init_items({"x": 0}, 4), {"y": 0}), r"item\['x'\] is missing"),
         (lambda: jrp.extend(jrp.init_items(np.zeros(3), 4), np.zeros(3)), r"axes \[time, 3\]"),

@@ -60,7 +60,7 @@ def test_the_table_and_each_episode_against_the_list_model():
 def test_a_states_page_has_its_counts_and_explains_anomalies():
     *_, (state, model) = history(1)
     page = Page(state)
-    assert f"{len(model.held())} transitions in {model.episodes()} episodes" in page.texts[1]
+    assert f"{len(model.held())} transition(s) in {model.episodes()} episode(s)" in page.texts[1]
     assert page.after("obs['id']", 2) == ["int32[]", f"{2 * 11 * 4} B"]
     count, meaning = page.after("unflagged_resets", 2)
     assert (int(count), "manual reset" in meaning) == (model.unflagged_resets, True)

@@ -274,7 +274,7 @@ def test_assigned_state_carries_on(tmp_path):
     resumed.reset()
     play(resumed, 1)
     assert read_all(resumed.state).truncated.tolist() == [False, False, True, False]
-    with pytest.raises(ValueError, match=r"num_envs=2, got .* num_envs=None"):
+    with pytest.raises(ValueError, match=r"num_envs=2, got None"):
         env.state = Recorder(Counter(), CAPACITY).state
 
 
@@ -342,3 +342,12 @@ def test_env_libraries_are_optional(monkeypatch):
     assert "from_gymnax" in runpy.run_path(importlib.util.find_spec("jaxreplay.adapters").origin)
     with pytest.raises(ModuleNotFoundError, match='extra "gymnasium"'):
         importlib.reload(sys.modules["jaxreplay.gymnasium"])
+
+
+def test_a_recorder_keeps_its_priorities_and_refuses_tracers():
+    env = Recorder(gymnasium.make("CartPole-v1"), 8, priority=jrp.Priority())
+    with pytest.raises(ValueError, match="state has none"):
+        env.state = Recorder(gymnasium.make("CartPole-v1"), 8).state
+    with pytest.raises(TypeError, match="cannot be changed under jit"):
+        jax.jit(env.update_priorities)(jrp.locate(env.state, 0), 1.0)
+    assert jrp.size(env.state) == 0

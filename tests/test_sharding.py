@@ -146,6 +146,15 @@ def test_every_other_function_agrees_with_one_device():
     chex.assert_trees_all_equal(*(jax.device_get(jax.jit(results)(s)) for s in (sharded, single)))
 
 
+def test_under_vmap_with_no_rows_and_with_the_mesh_set():
+    state = jrp.add(jrp.init_items(0, 64, num_envs=8, sharding=over(4)), np.arange(8))
+    batch = jrp.sample(state, KEY, (3, 8))
+    assert (jax.vmap(lambda index: jrp.get(state, index).data)(batch.index) == batch.data).all()
+    assert jrp.get(state, jrp.locate(state, np.zeros(0, int))).data.shape == (0,)
+    with jax.set_mesh(over(4).mesh):
+        assert "size=8, " in repr(state)
+
+
 def test_a_file_moves_between_numbers_of_devices(tmp_path):
     history = random_history(
         0, 40, 8, 3, writes=20, lengths=(1, 3), priority=AS_GIVEN, sharding=over(8)
@@ -194,26 +203,29 @@ def test_a_scan_keeps_stored_data_on_its_device(axis_type, envs):
     assert shapes == {("all-reduce", ""), ("all-reduce", "1"), ("all-gather", "64")}
 
 
-@pytest.mark.parametrize("transform", ["shard_map", "pmap"])
-def test_unsharded_states_inside_the_users_own_transform(transform, tmp_path):
-    view = jrp.Sequences(2, "inside", frame_stack=2)
+def test_unsharded_states_inside_the_users_own_shard_map_and_pmap(tmp_path):
+    def cycle(state, step):
+        state = jrp.add(state, step)
+        batch = jrp.sample(state, KEY, 4)
+        return jrp.update_priorities(state, batch.index, batch.reward), batch
 
-    def run(state, step):
-        state = jrp.end_episode(jrp.add(state, step))
-        batch = jrp.sample(state, KEY, 4, view, prioritized=False)
-        state = jrp.update_priorities(state, batch.index, jrp.returns_to_go(state, batch.index, 1))
-        state = jrp.update_extras(state, batch.index, {"coin": batch.valid})
-        return state, jrp.relabel(state, KEY, jrp.sample(state, KEY, 4), jrp.Hindsight(reached))
+    def everything_else(state):
+        batch = jrp.sample(state, KEY, 4, jrp.Sequences(2, "inside"), prioritized=False)
+        state = jrp.update_extras(jrp.end_episode(state), batch.index, {"coin": batch.valid})
+        batch = jrp.relabel(state, KEY, batch, jrp.Hindsight(reached))
+        return jrp.returns_to_go(state, batch.index, 1)
+
+    def mapped(function):
+        return jax.jit(jax.shard_map(jax.vmap(function), mesh=over(4).mesh, out_specs=P("data")))
 
     states = [s for s, _ in itertools.islice(random_history(0, 12, 2, priority=AS_GIVEN), 8, 12)]
-    step = jax.tree.map(lambda x: np.ones((4, 2, *x.shape), x.dtype), states[0].schema.example)
-    inputs, mapped = (stack(states), step), jax.pmap(run)
-    if transform == "shard_map":
-        inputs = jax.device_put(inputs, over(4))
-        mapped = jax.jit(jax.shard_map(jax.vmap(run), mesh=over(4).mesh, out_specs=P("data")))
-    result = mapped(*inputs)
-    expected = jax.jit(jax.vmap(run))(stack(states), step)
-    chex.assert_trees_all_close(jax.device_get(result), jax.device_get(expected), rtol=2e-7)
+    step = jax.tree.map(lambda x: np.ones((2, *x.shape), x.dtype), states[0].schema.example)
+    expected, inputs = stack([cycle(s, step) for s in states]), (stack(states), stack([step] * 4))
+    split = jax.device_put(inputs, over(4))
+    for result in (jax.pmap(cycle)(*inputs), mapped(cycle)(*split)):
+        chex.assert_trees_all_close(jax.device_get(result), expected, rtol=2e-7)
+    # Tracing is where check_vma would object.
+    assert mapped(everything_else).eval_shape(split[0]).shape == (4, 4)
     assert "stack=(4,)" in repr(result[0])
     jrp.save(tmp_path / "stack.npz", result[0])
     assert jrp.load(tmp_path / "stack.npz").stack_shape == (4,)

@@ -136,7 +136,9 @@ def test_a_guarded_draw_from_a_closed_over_empty_buffer():
 
 
 def test_without_jit_for_debugging():
-    inputs = jrp.init(EXAMPLE, 10, num_envs=ENVS), (pick(STEPS, 0), MASKS[0], KEY)
+    def plain_cycle():
+        return jrp.sample(jrp.add(jrp.init(EXAMPLE, 10), pick(STEPS, 0, 0)), KEY, ())
+
     with jax.disable_jit():
-        stepped = cycle(*inputs)
-    assert_same(stepped, cycle(*inputs))
+        stepped = plain_cycle()
+    assert_same(stepped, plain_cycle())

@@ -49,8 +49,9 @@ def _open(data: Any) -> Any:
     try:
         return require("h5py", "datasets").File(os.path.expanduser(data), "r")
     except OSError as error:
-        error.add_note(f"{data} must be a whole HDF5 file. For an npz, pass numpy.load(path).")
-        raise
+        raise type(error)(
+            f"{data} must be a whole HDF5 file; for an npz, pass numpy.load(path). h5py: {error}"
+        ) from error
 
 
 def _rows(fields: Fields, max_episode_steps: int | None, extras: tuple[str, ...]) -> Rows:

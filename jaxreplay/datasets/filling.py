@@ -16,7 +16,7 @@ from jaxreplay.episodes.index import locate
 from jaxreplay.episodes.state import State
 from jaxreplay.episodes.writing import extend
 from jaxreplay.sampling import get
-from jaxreplay.step import Step
+from jaxreplay.step import Step, step_fields
 
 
 def fill(
@@ -83,9 +83,7 @@ def _side_by_side(
     """Blocks of `[time, envs]` steps, in which env i runs from `cuts[i]` to `cuts[i + 1]`."""
     for offsets in np.arange(count * time).reshape(count, time, 1):
         position = cuts[:-1] + offsets
-        batch = get(stream, locate(stream, position))
-        fields = (getattr(batch, field.name) for field in dataclasses.fields(Step))
-        yield Step(*fields), position < cuts[1:]
+        yield step_fields(get(stream, locate(stream, position))), position < cuts[1:]
 
 
 def _write(

@@ -53,6 +53,11 @@ def _rows(fields: Fields, extras: tuple[str, ...]) -> Rows:
             f"{fields.name('timeouts')} is no key of OGBench, whose 'terminals' are not "
             "terminations. Use from_d4rl."
         )
+    if "rewards" in fields and "masks" not in fields:
+        raise ValueError(
+            f"{fields.name('rewards')} comes without 'masks', unlike in OGBench. Use from_d4rl if "
+            "'terminals' marks terminations, or else add 'masks' of ones."
+        )
     is_last = ~fields.flags("valids") if "valids" in fields else fields.flags("terminals")
     is_last[-1:] = True
     no_successor = is_last & ("next_observations" not in fields)

@@ -1,5 +1,6 @@
 """What there is to say about a state. Finding it out reads a few numbers for each env."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -40,7 +41,11 @@ def counts_of(state: State) -> Counts | str:
         return "donated"
     if state.cursor.size.shape[-1:] != (state.num_envs or 1,):
         return "abstract"
-    with state.readable() as readable, jax.ensure_compile_time_eval():
+    # This shows a state that a jitted function has closed over, but JAX refuses it under a mesh.
+    eagerly = (
+        jax.ensure_compile_time_eval() if jax.sharding.get_abstract_mesh().empty else nullcontext()
+    )
+    with state.readable() as readable, eagerly:
         cursor, episodes = jax.device_get(counts_by_env(readable))
         early_evictions = np.array(readable.early_evictions if state.evicts_early else 0)
     totals = {"size": cursor.size.sum(-1)}

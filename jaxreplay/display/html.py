@@ -26,9 +26,9 @@ def state_html(state: State) -> str:
         remedy = " Use the state that the donating call returned." if counts == "donated" else ""
         return _page("State", f"{counts}; {facts}.{remedy}", _leaf_table(state, copies=1))
     totals = {name: span(values) for name, values in counts.totals.items()}
-    held = f"{totals['size']} items"
+    held = f"{totals['size']} item(s)"
     if not state.holds_items:
-        held = f"{totals['size']} transitions in {totals['episodes']} episodes"
+        held = f"{totals['size']} transition(s) in {totals['episodes']} episode(s)"
     stack = f"a stack of {state.stack_shape}, each with " if state.stack_shape else ""
     anomalies = [
         (name, totals[name], meaning if counts.totals[name].any() else "")

@@ -64,7 +64,7 @@ def cast(name: str, array: Any, dtype: Any, mask: Any = None, *, any_number: boo
             return array.astype(dtype)
     raise TypeError(
         f"{name} is stored as {dtype}, which cannot hold every {array.dtype}. Convert it with "
-        f".astype if nothing is lost, or give init an example whose leaf is {array.dtype}."
+        f".astype if nothing is lost, or make the buffer with {array.dtype} in that leaf."
     )
 
 

@@ -24,9 +24,14 @@ def continues(previous_next_obs: Callable[[], PyTree], obs: PyTree, among: Array
             result &= matches(a.reshape(shape), b.reshape(shape))
         return result
 
-    # Nearly always the bits are the same, which is several times cheaper to see.
-    identical = in_all_leaves(_identical)
-    return lax.cond((identical == among).all(), lambda: identical, lambda: in_all_leaves(_close))
+    # Nearly always the bits are the same, which is several times cheaper for a CPU to see.
+    def bits_first() -> Array:
+        identical = in_all_leaves(_identical)
+        return lax.cond(
+            (identical == among).all(), lambda: identical, lambda: in_all_leaves(_close)
+        )
+
+    return lax.platform_dependent(cpu=bits_first, default=lambda: in_all_leaves(_close))
 
 
 def _identical(a: Array, b: Array) -> Array:

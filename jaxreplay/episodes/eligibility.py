@@ -27,8 +27,13 @@ def eligible(
     """
     if not is_concrete(history):
         raise TypeError("A view's history cannot be traced. Declare it with jaxreplay.static().")
+    if starts.length > state.rows.slots:
+        raise ValueError(
+            f"This view needs {starts.length} consecutive steps, but each env holds at most "
+            f"{state.rows.slots}, its share of the capacity. Raise the capacity."
+        )
     cursor = state.cursor
-    stop, skipped = Stretch.held(state)[:2]
+    stop, skipped = cursor.size, jnp.zeros_like(cursor.size)
     if history > 0:
 
         def without_history(env: Array, size: Array) -> Array:

@@ -98,7 +98,7 @@ def map_index(
 
 
 def _shard_of(state: State, env: Array) -> Array:
-    return jnp.clip(env // (state.envs // state.shards.count), 0, state.shards.count - 1)
+    return jnp.clip(env // ((state.num_envs or 1) // state.shards.count), 0, state.shards.count - 1)
 
 
 def cursor_of(state: State, env: Array) -> Cursor:

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxreplay.arguments import integers
 from jaxreplay.episodes.index import Index, Place, cursor_of
-from jaxreplay.episodes.records import flags_of
+from jaxreplay.episodes.records import MAX_EPISODE_LENGTH, flags_of
 from jaxreplay.episodes.state import State
 from jaxreplay.episodes.stretch import Stretch
 from jaxreplay.pytrees import PyTree
@@ -34,7 +34,8 @@ class Reader:
         self._cursor = cursor = cursor_of(state, place.env)
         if state.holds_items:
             self.steps_after, self.finished = place.ago, jnp.bool_(False)
-            self.steps_before = self.elapsed = jnp.maximum(cursor.size - 1 - place.ago, 0)
+            self.steps_before = jnp.maximum(cursor.size - 1 - place.ago, 0)
+            self.elapsed = jnp.maximum(cursor.written(MAX_EPISODE_LENGTH) - 1 - place.ago, 0)
             return
         if episodes_ago is None:
             episodes_ago = state.episodes_ago(place.env, place.ago, cursor)

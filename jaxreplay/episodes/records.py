@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay.pytrees import PyTree
@@ -62,3 +63,6 @@ class Cursor(NamedTuple):
     open_length: Array
     """The length of the newest episode, or 0 once it has ended."""
     unflagged_resets: Array
+
+    def written(self, at_most: int) -> Array:
+        return jnp.where(self.era > 0, at_most, jnp.minimum(self.serial, at_most)).astype(jnp.int32)

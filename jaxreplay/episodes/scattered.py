@@ -71,7 +71,7 @@ class Scattered:
             return select(new.valid, new, drawn), rows[-1], spent + proposals
 
         # Loops that run no round cost nothing, even under vmap, where a cond would run.
-        inputs = jax.random.key_data(key), self.stretch[:2]
+        inputs = jax.random.key_data(key), self.stretch.counts, self.stretch.skipped
         initial = varying_with(inputs, (drawn, jnp.int32(0), jnp.int32(0)))
         drawn, filled, _ = lax.while_loop(should_propose, propose, initial)
         needed = filled < count
@@ -144,7 +144,9 @@ class Scattered:
             return fold(carry, env, *self._in_episode(place, episodes_ago))
 
         chunks = jnp.where(needed, -(-self._episodes.max() // each), 0)
-        initial = varying_with((chunks, self.stretch[:2], initial), initial)
+        initial = varying_with(
+            (chunks, self.stretch.counts, self.stretch.skipped, initial), initial
+        )
         return lax.fori_loop(jnp.zeros_like(chunks), chunks, visit, initial)
 
 

@@ -238,19 +238,28 @@ def counts_by_env(state: State) -> tuple[Cursor, Array]:
 
 @jax.jit
 def _early_evictions(state: State) -> Array:
-    (cursor, episodes), slots = counts_by_env(state), state.rows.slots
-    written = jnp.where(cursor.era > 0, slots, jnp.minimum(cursor.serial, slots)).astype(jnp.int32)
+    cursor, episodes = counts_by_env(state)
     # An episode's last step frees two observations when it leaves.
     is_full = cursor.size + episodes >= state.observations.slots - 1
-    return jnp.where(is_full, written - cursor.size, 0).sum(-1, dtype=jnp.int32)
+    return jnp.where(is_full, cursor.written(state.rows.slots) - cursor.size, 0).sum(
+        -1, dtype=jnp.int32
+    )
 
 
 def check_state(state: State, *, may_be_stack: bool = False) -> None:
-    check_type("state", state, State, "It comes first, from jaxreplay.init or the latest write.")
+    check_type(
+        "state",
+        state,
+        State,
+        "Pass what init or the latest write returned, or a Recorder's .state.",
+    )
     if state.is_donated:
-        raise ValueError("state was donated to an earlier call. Use the state that call returned.")
+        raise ValueError(
+            "state was donated to an earlier call. Use the state that call returned; with a "
+            "Recorder, read its .state again or keep a snapshot()."
+        )
     if state.stack_shape and not may_be_stack:
         raise ValueError(
-            f"state is a stack of {state.stack_shape} buffers. Call this function "
-            "under jax.vmap, or pick one with jax.tree.map(lambda leaf: leaf[i], state)."
+            f"state is a stack of {state.stack_shape} buffers. Pick one with "
+            "jax.tree.map(lambda leaf: leaf[i], state), or call a jittable function under jax.vmap."
         )

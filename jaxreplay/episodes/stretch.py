@@ -38,14 +38,18 @@ class Stretch(NamedTuple):
             env = lax.div(rank, counts[0])
             return env, rank - env * counts[0]
 
-        def by_search() -> tuple[Array, Array]:
+        def by_search(method: str = "scan") -> tuple[Array, Array]:
             firsts = jnp.cumsum(counts, dtype=jnp.int32) - counts
-            env = jnp.searchsorted(firsts, rank, side="right").astype(jnp.int32) - 1
+            env = jnp.searchsorted(firsts, rank, side="right", method=method).astype(jnp.int32) - 1
             return env, rank - take(firsts, env)
 
-        # Both give the same answer, and envs usually advance together.
+        # Both give the same answer, and envs usually advance together. An accelerator would wait
+        # for the host at a branch or a loop.
         evenly_filled = (counts == counts[0]).all() & (counts[0] > 0)
-        env, ago = computed_once(lax.cond(evenly_filled, by_division, by_search))
+        env, ago = lax.platform_dependent(
+            cpu=lambda: computed_once(lax.cond(evenly_filled, by_division, by_search)),
+            default=lambda: by_search("scan_unrolled"),
+        )
         # An empty stretch may skip more than a ring holds.
         ago = jnp.where(self.total > 0, ago * self.stride + take(self.skipped, env), 0)
         return Place(env, ago, jnp.broadcast_to(self.total > 0, env.shape))

@@ -18,7 +18,7 @@ from jaxreplay.episodes.starts import Starts
 from jaxreplay.episodes.state import State, check_state
 from jaxreplay.pytrees import PyTree, is_concrete
 from jaxreplay.step import Step
-from jaxreplay.storage.gather import once_computed
+from jaxreplay.storage.gather import true_after
 
 _LARGE_STATE_BYTES = 2**24
 _warned_about: set[tuple[Schema, int]] = set()
@@ -63,9 +63,9 @@ def _append(state: State, steps: Any, mask: Array | None) -> State:
     mask = jnp.ones(block, bool) if mask is None else mask.reshape(block)
     # The previous write has read the rings to work these out.
     if state.evicts_early:
-        mask &= once_computed(state.cursor.size)
+        mask &= true_after(state.cursor.size)
     if state.priorities and state.priorities.starts != Starts():
-        mask &= once_computed(state.priorities.tree.levels[-1])
+        mask &= true_after(state.priorities.tree.levels[-1])
     steps = jax.tree.map(lambda x: x.reshape(block + x.shape[given:]), steps)
     append: Any = append_rows if state.holds_items else append_steps
     return after_write(state, append(state, steps, mask), time=block[0])

@@ -39,8 +39,11 @@ def load(path: Path, *, like: Any = None, sharding: NamedSharding | None = None)
     Args:
         like: The example given to `init`, or a state made from it. It is needed only for
             containers other than dicts, tuples and lists.
-        sharding: As for `init`, whatever the saved state's was. Every process must call `load`.
+        sharding: As for `init`, whatever the saved state's was; by default that of a state given
+            as `like`. Every process must call `load`.
     """
+    if sharding is None and isinstance(like, State):
+        sharding = like.sharding
     with open_npz(path) as arrays:
         return _Loader(str(path), arrays, read_manifest(str(path), arrays, like, sharding)).state()
 

@@ -134,7 +134,9 @@ def _structure_of(tree: PyTree) -> Any:
         return {"dict": [[key, _structure_of(tree[key])] for key in sorted(tree)]}
     if kind is Step:
         return {"step": [_structure_of(getattr(tree, f.name)) for f in dataclasses.fields(Step)]}
-    return {"custom": kind.__qualname__}
+    return {
+        "custom": "dict with keys other than str and int" if kind is dict else kind.__qualname__
+    }
 
 
 def _build(name: str, structure: Any, leaves: Iterator[Any]) -> PyTree:

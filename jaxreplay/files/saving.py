@@ -52,7 +52,7 @@ def _write_together(path: Path, arrays: dict[str, Blocks]) -> None:
     if is_writer:
         try:
             write_npz(path, arrays)
-        except OSError as error:
+        except Exception as error:
             failure = error
     # The others would wait for ever for reads that a failed writer had left out.
     for array in arrays.values():

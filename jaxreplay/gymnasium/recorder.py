@@ -18,6 +18,7 @@ from jaxreplay.gymnasium.resets import autoreset_mode, reset_cancels_filler, res
 from jaxreplay.gymnasium.spaces import Layout, Leaf
 from jaxreplay.gymnasium.transfer import add_in_place
 from jaxreplay.priorities import update_priorities
+from jaxreplay.pytrees import is_concrete
 from jaxreplay.step import Step
 
 
@@ -75,21 +76,29 @@ class Recorder:
     def state(self) -> State:
         """The buffer, borrowed until the next `step`, `reset` or `update_priorities`.
 
-        A state that is assigned is taken over, and so is consumed by the next of those calls.
+        A state that is assigned is taken over, and so is consumed by the next of those calls. It
+        keeps its own capacity and options.
         """
         return self._state
 
     @state.setter
     def state(self, state: State) -> None:
         check_state(state)
-        if state.schema != self._state.schema:
-            expected, came = (
-                f"{summary(schema.example)} with num_envs={schema.num_envs}"
-                for schema in (self._state.schema, state.schema)
-            )
+        _check_concrete(state)
+        if state.num_envs != self._state.num_envs:
             raise ValueError(
-                f"state must hold this env's steps, {expected}, got {came}. Use a state that was "
-                "recorded with the same spaces, num_envs and frame_axis."
+                f"state must have this env's num_envs={self._state.num_envs}, got "
+                f"{state.num_envs}. A dataset importer takes num_envs too."
+            )
+        if state.schema != self._state.schema:
+            raise ValueError(
+                f"state must hold this env's steps, {summary(self._state.schema.example)}, got "
+                f"{summary(state.schema.example)}. Use one with the same spaces and frame_axis."
+            )
+        if self._state.priorities and not state.priorities:
+            raise ValueError(
+                "This Recorder has priorities, but state has none, so they would stop working. "
+                "Make or import the state with priority=, or the Recorder without it."
             )
         self._state = state
 
@@ -100,6 +109,7 @@ class Recorder:
 
     def update_priorities(self, index: Index, errors: Any, *, mask: Any = None) -> None:
         """`jaxreplay.update_priorities` on `state`, in place."""
+        _check_concrete((index, errors, mask))
         self._state = update_priorities(self._state, index, errors, mask=mask, donate=True)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
@@ -158,6 +168,14 @@ class Recorder:
             for leaf, final in zip(obs, final_obs, strict=True):
                 leaf[env] = final
         return obs
+
+
+def _check_concrete(arguments: Any) -> None:
+    if not is_concrete(arguments):
+        raise TypeError(
+            "A Recorder cannot be changed under jit. Return the errors, or the new state, from "
+            "the jitted function, and give them to the Recorder outside it."
+        )
 
 
 class SingleRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):

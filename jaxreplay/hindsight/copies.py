@@ -15,7 +15,7 @@ from jaxreplay.hindsight.relabel import relabel
 from jaxreplay.hindsight.task import Hindsight, check_hindsight
 from jaxreplay.pytrees import select, zero_unless
 from jaxreplay.sampling import get
-from jaxreplay.step import Step
+from jaxreplay.step import Step, step_fields
 
 
 def newest_episode(state: State, max_length: int) -> Index:
@@ -76,5 +76,5 @@ def _with_copies(
     stored = get(state, repeated)
     relabeled = relabel(state, key, stored, dataclasses.replace(hindsight, probability=1))
     batch = select(jnp.arange(len(repeated.env)) % (copies + 1) == 0, stored, relabeled)
-    fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(Step)}
-    return Step(**{**fields, "truncated": jnp.ones_like(batch.truncated)}), batch.valid
+    truncated = jnp.ones_like(batch.truncated)
+    return dataclasses.replace(step_fields(batch), truncated=truncated), batch.valid

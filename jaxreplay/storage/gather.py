@@ -82,7 +82,7 @@ def computed_once(values: T) -> T:
     return lax.platform_dependent(cpu=behind_cond, default=lambda: values)
 
 
-def once_computed(values: Array) -> Array:
+def true_after(values: Array) -> Array:
     """True, as a result of `values`, which are not negative.
 
     JAX 0.10 copies an array before writing it, unless the write depends on all earlier reads.

@@ -33,28 +33,29 @@ class Shards:
     def count(self) -> int:
         if self.sharding is None:
             return 1
-        names = self._name if isinstance(self._name, tuple) else (self._name,)
-        return math.prod(self.sharding.mesh.shape[name] for name in names)
+        return math.prod(self.sharding.mesh.shape[name] for name in self._names)
 
     @property
     def index(self) -> Any:
         """Which shard this is. Like the next four, it is for the functions that are run here."""
-        return 0 if self.sharding is None else lax.axis_index(self._name)
+        return 0 if self.sharding is None else lax.axis_index(self._names)
 
     def sum(self, values: Array) -> Array:
-        return values if self.sharding is None else lax.psum(values, self._name)
+        return values if self.sharding is None else lax.psum(values, self._names)
 
     def max(self, values: Array) -> Array:
-        return values if self.sharding is None else lax.pmax(values, self._name)
+        return values if self.sharding is None else lax.pmax(values, self._names)
 
     def join(self, parts: T, axis: int = 0) -> T:
         if self.sharding is None:
             return parts
-        return lax.all_gather(parts, self._name, axis=axis, tiled=True)
+        return lax.all_gather(parts, self._names, axis=axis, tiled=True)
 
     def of_owner(self, owner: Array, rows: T) -> T:
         """Each row as the shard `owner` has it, bit for bit."""
         if self.sharding is None:
+            return rows
+        if not owner.size:
             return rows
         mine = jnp.maximum(owner, 0) == self.index
         return jax.tree.map(
@@ -100,7 +101,8 @@ class Shards:
         """
         if self.sharding is None:
             return function(store, rows, *shared)
-        axis = owner.ndim - 1 if owner.ndim and owner.shape[-1] % self.count == 0 else None
+        divides = owner.ndim and owner.size and owner.shape[-1] % self.count == 0
+        axis = owner.ndim - 1 if divides else None
 
         def on_shard(store: PyTree, split: tuple[Array, PyTree], *shared: Any) -> T:
             owner, rows = split
@@ -128,14 +130,20 @@ class Shards:
         mapped = jax.shard_map(
             function, mesh=self.sharding.mesh, in_specs=specs, out_specs=out, check_vma=False
         )
-        return mapped(*jax.device_put(values, self._named(specs)))
+        explicit = self.sharding.mesh.explicit_axes
+        if explicit:
+            # Along Auto axes, shard_map moves its arguments itself.
+            names = tuple(name for name in self._names if name in explicit) or None
+            moves = jax.tree.map(lambda spec: PartitionSpec(*(x and names for x in spec)), specs)
+            values = jax.reshard(values, self._named(moves))
+        return mapped(*values)
 
     @property
-    def _name(self) -> Any:
-        return self.sharding and self.sharding.spec[0]
+    def _names(self) -> tuple[str, ...]:
+        return tuple(jax.tree.leaves(self.sharding and self.sharding.spec[0]))
 
     def _along(self, axis: int | None) -> PartitionSpec:
-        return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, self._name)
+        return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, self._names)
 
     def _specs(self, store: PyTree) -> PyTree:
         def spec(part: Any) -> PartitionSpec:

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.pytrees import record, static
-from jaxreplay.storage.gather import computed_once, entry_of, gather, once_computed, put, take
+from jaxreplay.storage.gather import computed_once, entry_of, gather, put, take, true_after
 
 # The children of a node fill one cache line.
 _FAN_OUT = 16
 # Summing this many masses for each batch is cheaper than keeping their sums up to date.
 _MAX_TOP = 4096
-# Within these, no sum overflows float32 and no share of one underflows.
+# Within these, no sum overflows float32, and none underflows when a quantile scales it.
 MIN_MASS, MAX_MASS = 2.0**-96, 2.0**96
 
 
@@ -57,7 +57,7 @@ class SumTree:
         self, env: Array, slot: Array, mass: Array, *, where: Array, repeats: bool = False
     ) -> "SumTree":
         """Sets masses. If a slot `repeats` with different ones, the largest wins."""
-        where &= once_computed(self.levels[-1])
+        where &= true_after(self.levels[-1])
         node, mass, where = jnp.broadcast_arrays(self.node(env, slot), mass, where)
         node, mass, where = computed_once((node.ravel(), mass.ravel(), where.ravel()))
         leaves = put(self.levels[0], [node], jnp.zeros_like(mass) if repeats else mass, where=where)
