@@ -57,7 +57,7 @@ def set_up(interface: str) -> None:
 
 
 def machine() -> str:
-    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind} ({os.cpu_count()} cores)"
 
 
 def main() -> None:

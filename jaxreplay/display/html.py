@@ -116,7 +116,7 @@ def _values(leaf: Any) -> str:
 
 def _size(count: float) -> str:
     power = min(int(math.log10(max(count, 1))) // 3, 4)
-    return f"{count / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
+    return f"{round(count / 1000**power, 1):g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
 
 
 def _table(header: list[str], rows: Iterable[Iterable[str]]) -> str:

@@ -53,9 +53,7 @@ class Shards:
 
     def of_owner(self, owner: Array, rows: T) -> T:
         """Each row as the shard `owner` has it, bit for bit."""
-        if self.sharding is None:
-            return rows
-        if not owner.size:
+        if self.sharding is None or not owner.size:
             return rows
         mine = jnp.maximum(owner, 0) == self.index
         return jax.tree.map(
