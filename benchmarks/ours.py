@@ -79,8 +79,12 @@ def jaxreplay(work: Workload) -> Contender:
 
 def floor(work: Workload) -> Contender:
     """The bytes of the steps and of a batch's `Step` fields, each copied in one piece."""
-    buffer = buffer_for(dataclasses.replace(work, capacity=work.envs))
-    batch = jax.eval_shape(buffer.sample, buffer.state, jax.random.key(0))
+
+    def some_batch(key: Array) -> Any:
+        buffer = buffer_for(work)
+        return buffer.sample(buffer.state, key)
+
+    batch = jax.eval_shape(some_batch, jax.random.key(0))
     batch = batch[0] if work.returns else batch
     fields = getattr(batch, "data", batch)
     read = size_of([getattr(fields, field.name) for field in dataclasses.fields(jrp.Step)])

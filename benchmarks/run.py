@@ -81,8 +81,8 @@ def main() -> None:
             for name in group:
                 results["cells"][name] = process.submit(measure, name, peers, args.rounds).result()
                 print(report.row(name, results["cells"][name]), flush=True)
+                pathlib.Path(f"{args.output}.json").write_text(json.dumps(results))
     print(f"\n{results['machine']}. *Peers do a plain add and sample.")
-    pathlib.Path(f"{args.output}.json").write_text(json.dumps(results))
     report.draw_chart(results, f"{args.output}.png")
 
 
