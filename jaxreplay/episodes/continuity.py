@@ -37,7 +37,7 @@ def continues(previous_next_obs: Callable[[], PyTree], obs: PyTree, among: Array
 def _identical(a: Array, b: Array) -> Array:
     if is_key(a.dtype) or as_bits(a).dtype not in (jnp.uint8, jnp.uint16, jnp.uint32, jnp.uint64):
         return (a == b).all(-1)
-    return lax.reduce_or(as_bits(a) ^ as_bits(b), (a.ndim - 1,)) == 0
+    return (as_bits(a) ^ as_bits(b)).max(-1, initial=0) == 0
 
 
 def _close(a: Array, b: Array) -> Array:
