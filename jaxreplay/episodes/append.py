@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxreplay.episodes.continuity import continues
 from jaxreplay.episodes.records import MAX_EPISODE_LENGTH, Cursor, Extent, Row
 from jaxreplay.episodes.state import State
-from jaxreplay.pytrees import PyTree
+from jaxreplay.pytrees import PyTree, select
 from jaxreplay.step import Step
 from jaxreplay.storage.gather import take
 
@@ -128,15 +128,11 @@ def _previous(stored: PyTree, values: PyTree, mask: Array) -> PyTree:
     if len(mask) == 1:
         return stored
     time, env = jnp.indices(mask.shape, dtype=jnp.int32)
-    latest = _running(jnp.maximum, jnp.where(mask, time + 1, 0))
-    source = jnp.concatenate([jnp.zeros_like(latest[:1]), latest[:-1]])
-    return jax.tree.map(
-        lambda first, rest: take(
-            lax.collapse(jnp.concatenate([first, rest]), 0, 2), source * mask.shape[1] + env
-        ),
-        stored,
-        values,
-    )
+    latest = _running(jnp.maximum, jnp.where(mask, time, -1))
+    source = jnp.concatenate([jnp.full_like(latest[:1], -1), latest[:-1]])
+    entry = jnp.maximum(source, 0) * mask.shape[1] + env
+    in_block = jax.tree.map(lambda leaf: take(lax.collapse(leaf, 0, 2), entry), values)
+    return select(source >= 0, in_block, stored)
 
 
 def _is_latest(starts: Array, step_count: Array) -> Array:
