@@ -104,6 +104,8 @@ def write_npz(path: Path, arrays: Mapping[str, Blocks]) -> None:
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """A file that replaces `path` only once all of it is on disk."""
     target = pathlib.Path(path).expanduser().resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Pass the path of a file in it.")
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:

@@ -204,7 +204,7 @@ def test_nested_observations_vector_rewards_and_extras(tmp_path):
     ("change", "options", "message"),
     [
         ({"rewards": None}, {}, "no key 'rewards', only .'observations'"),
-        ({"terminals": None, "dones": np.zeros(STEPS)}, {}, "no key 'terminals' or 'terminations'"),
+        ({"terminals": None, "dones": np.zeros(STEPS)}, {}, "no key 'terminals', only.*'dones'"),
         ({"terminated": np.zeros(STEPS)}, {}, "'terminals', 'terminated'.*Keep one"),
         ({"timeouts": None, "next_observations": None}, {}, "neither.*max_episode_steps"),
         ({"rewards": np.zeros(STEPS - 1)}, {}, r"data\['rewards'\] has 23 rows.* has 24"),
@@ -229,7 +229,7 @@ def test_nested_observations_vector_rewards_and_extras(tmp_path):
         ({}, {"max_episode_steps": 5}, "already marks time-outs"),
         ({}, {"extras": "infos/qpos"}, "no key 'infos/qpos'"),
         ({}, {"capacity": 100}, "Pass spare_capacity"),
-        ({}, {"spare_capacity": -1}, "spare_capacity must be at least"),
+        ({}, {"spare_capacity": -1}, "spare_capacity must be finite and at least 0"),
         ({}, {"mean_episode_length": 0}, "mean_episode_length must be at least 1"),
         ({}, {"no_such_option": 1}, "init.*no_such_option"),
     ],
@@ -278,9 +278,29 @@ def test_envs_may_outnumber_episodes():
     assert flatten(held(state, env) for env in range(EPISODES + 2)) == steps
 
 
-def test_observations_are_stored_once_unless_online_episodes_are_short():
+def test_capacity_stays_exact_after_an_import(tmp_path):
+    data = {"obs": np.arange(41.0), "action": np.zeros(40), "reward": np.zeros(40), "terminal": 1}
+    fitted = datasets.from_episodes([data])
+    jrp.save(tmp_path / "fitted.npz", fitted)
+    loaded = jrp.load(tmp_path / "fitted.npz")
+    assert loaded.nbytes == fitted.nbytes < jrp.resize(fitted, 40).nbytes
+
+    t = np.arange(40.0)
+    one_step_episodes = jrp.Step(t, t, t, t, t >= 0, t < 0)
+    for state in jrp.resize(loaded, 80), datasets.from_episodes([data], spare_capacity=40):
+        for _ in range(2):
+            state = jrp.extend(state, one_step_episodes)
+            assert jrp.size(state) == 80
+
+
+def test_the_names_of_a_step_are_read_as_keys():
+    episode = {"obs": [0.0, 1.0], "next_obs": [1.0, 2.0], "action": [0, 1], "reward": [0, 5]}
+    steps = held(datasets.from_episodes([episode | {"terminated": True}]))
+    assert [(step["next_obs"], step["reward"]) for step in steps] == [(1, 0), (2, 5)]
+
+
+def test_a_declared_episode_length_leaves_room_for_the_dataset():
     data = columns(flatten(record(0)))
-    assert datasets.from_d4rl(data).mean_episode_length == STEPS / EPISODES
     assert datasets.from_d4rl(data, mean_episode_length=100).mean_episode_length == 4
     assert datasets.from_d4rl(data, mean_episode_length=1).mean_episode_length == 1
 

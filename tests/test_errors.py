@@ -124,6 +124,7 @@ def relabel(state, batch):
         (lambda s: jrp.sample(s, KEY, 2, jrp.sample(s, KEY, 2, ONE_STEP).view), "scalar settings"),
         (lambda s: jrp.sample(s, KEY, np.array([2, 3])), "batch_size must be an int"),
         (lambda s: jrp.get(s, 0), "index must be of type Index.*locate"),
+        (lambda s: jrp.get(s, jrp.Index([0], [1], [0])), "three arrays of one shape"),
         (lambda s: jrp.locate(s, 0.5), "position must hold integers"),
         (lambda s: relabel(s, {}), "batch must be of type Batch"),
         (

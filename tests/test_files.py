@@ -168,7 +168,10 @@ HUGE = {"streams/steps": np.array([2**28] * 2), "streams/written": np.array([2**
         ({"manifest": np.array([{}])}, "not written by jaxreplay.save"),
         (with_manifest(version=2), "version 2.*Upgrade"),
         (with_manifest(leaves=None), "damaged"),
-        (with_manifest(capacity=2**29) | HUGE, r"declares bfloat16|declares .*536870912"),
+        (
+            with_manifest(capacity=2**29, observations_per_env=2**29) | HUGE,
+            r"declares bfloat16|declares .*536870912",
+        ),
         (HUGE, "do not fit its capacity"),
         ({"episode_lengths": np.int32([1, 1, 1, 1])}, "do not add up"),
         ({"masses": np.zeros(7, np.float32)}, r"declares float32\[8\] for masses"),
@@ -224,3 +227,21 @@ def test_a_train_state_passes_through_orbax(tmp_path):
         checkpointer.wait_until_finished()
         fresh = jax.tree.map(jnp.zeros_like, train_state)
         assert_is_version_1(checkpointer.restore(tmp_path / "step_1", fresh)["buffer"])
+
+
+@pytest.mark.parametrize("other", [{"action": 0.0}, {"extras": {"a": 0, "c": 0}}])
+def test_orbax_refuses_a_state_that_packs_other_steps_alike(tmp_path, other):
+    import orbax.checkpoint as ocp
+
+    example = jrp.Step(0.0, 0, 0.0, 0.0, False, False, {"a": 0, "b": 0})
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "step_1", jrp.init(example, 4))
+        checkpointer.wait_until_finished()
+        target = jrp.init(dataclasses.replace(example, **other), 4)
+        with pytest.raises(ValueError, match="do not match"):
+            checkpointer.restore(tmp_path / "step_1", target)
+
+
+def test_a_folder_is_refused_as_the_path(tmp_path):
+    with pytest.raises(IsADirectoryError, match="is a folder"):
+        jrp.save(tmp_path, jrp.init(scalar_step(), 5))

@@ -351,3 +351,15 @@ def test_a_recorder_keeps_its_priorities_and_refuses_tracers():
     with pytest.raises(TypeError, match="cannot be changed under jit"):
         jax.jit(env.update_priorities)(jrp.locate(env.state, 0), 1.0)
     assert jrp.size(env.state) == 0
+
+
+def test_a_state_assigned_after_a_reset_does_not_continue_its_episode():
+    earlier, env = (Recorder(Counter(length=9, stride=0), CAPACITY) for _ in range(2))
+    earlier.reset()
+    earlier.step(0)
+    env.reset()
+    env.state = earlier.state
+    env.step(0)
+    env.state = env.snapshot()
+    env.step(0)
+    assert jrp.episode_table(env.state)["length"].tolist() == [1, 2]

@@ -107,8 +107,9 @@ def _episode_rows(
 ) -> Iterator[tuple[int, Rows]]:
     """The numbers and rows of the episodes that have a step."""
     extras, expected = extra_keys(extras), dict[str, PyTree]()
+    remedy = "Pass a list with a dict for each episode, or use the importer for its format."
+    check_type(name, episodes, Iterable, remedy)
     for i, episode in enumerate(episodes):
-        remedy = "Pass a list with a dict for each episode, or use the importer for its format."
         check_type(f"{name}[{i}]", episode, Mapping, remedy)
         fields = Fields(episode, f"{name}[{i}]")
         if fields.rows == fields.length("rewards") == 0 and fields.length("observations") <= 1:

@@ -10,7 +10,14 @@ import numpy as np
 from jaxreplay.episodes.casting import as_array
 from jaxreplay.pytrees import PyTree
 
-_SYNONYMS = {"terminals": ("terminations", "terminated"), "timeouts": ("truncations", "truncated")}
+_SYNONYMS = {
+    "observations": ("observation", "obs"),
+    "actions": ("action",),
+    "rewards": ("reward",),
+    "next_observations": ("next_observation", "next_obs"),
+    "terminals": ("terminal", "terminations", "terminated"),
+    "timeouts": ("timeout", "truncations", "truncated"),
+}
 
 
 class Fields:
@@ -72,9 +79,8 @@ class Fields:
         if key in self._found:
             return self._found[key]
         if (value := _look_up(self._source, self._spelling(key))) is None:
-            keys = " or ".join(map(repr, (key, *_SYNONYMS.get(key, ()))))
             raise ValueError(
-                f"{self._name} has no key {keys}, only {list(self._source)}. Add or rename it, "
+                f"{self._name} has no key {key!r}, only {list(self._source)}. Add or rename it, "
                 "or use the importer for this format."
             )
         return self._found.setdefault(key, _as_arrays(self.name(key), value))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.arguments import positive_int, scalar
+from jaxreplay.arguments import non_negative, positive_int, scalar
 from jaxreplay.creation import init
 from jaxreplay.datasets.blocks import block_rows, regroup, take, with_progress
 from jaxreplay.episodes.index import locate
@@ -49,6 +49,9 @@ def fill(
 
     room = _room(np.diff(cuts), np.diff(first_episodes), spare_capacity, mean_episode_length)
     state = init(example, num_envs=num_envs, **room, **options)
+    if mean_episode_length is None:
+        # The dataset's own mean says nothing of the episodes that follow a resize.
+        state = dataclasses.replace(state, mean_episode_length=None)
     if num_envs is None:
         return _write(state, blocks, "Importing", math.ceil(total / size))
     # Files are read in order, but a write needs steps of every env: go through a single stream.
@@ -64,11 +67,10 @@ def _room(
 ) -> dict[str, Any]:
     """`init`'s sizes for envs that hold so many steps and episodes, and then the spare ones."""
     envs = len(steps)
-    spare = 0 if spare_capacity == 0 else positive_int("spare_capacity", spare_capacity)
-    spare = math.ceil(spare / envs)
+    spare = math.ceil(non_negative("spare_capacity", spare_capacity) / envs)
     slots = int(steps.max()) + spare
     if online_length is None:
-        final_observations = int(episodes.max()) + spare
+        final_observations = slots if spare else int(episodes.max())
     elif scalar("mean_episode_length", online_length) >= 1:
         mixed = int(episodes.max()) + math.ceil(spare / online_length)
         final_observations = max(mixed, math.ceil(slots / online_length))

@@ -90,6 +90,7 @@ def _cast_values(name: str, values: np.ndarray, dtype: Any, mask: Any, *, may_ro
     counted = np.asarray(mask) if mask is not None and _is_known(mask) else ...
     lost = values[counted][~kept[counted]]
     if lost.size:
-        remedy = "Use 0 or 1." if dtype == np.bool_ else "Give init an example with a wider dtype."
+        widen = "Convert it, or store a wider dtype; one of 64 bits needs jax_enable_x64."
+        remedy = "Use 0 or 1." if dtype == np.bool_ else widen
         raise ValueError(f"{name} is stored as {dtype}, which cannot hold {lost[0]}. {remedy}")
     return converted

@@ -79,7 +79,11 @@ class Place:
 
 
 def check_index(index: Index) -> None:
-    check_type("index", index, Index, "Take it from a batch, or from locate(state, position).")
+    remedy = "Take it from a batch, or from locate(state, position)."
+    check_type("index", index, Index, remedy)
+    shapes = [getattr(part, "shape", type(part)) for part in (index.env, index.serial, index.era)]
+    if len(set(shapes)) > 1 or not isinstance(shapes[0], tuple):
+        raise ValueError(f"index must hold three arrays of one shape, got {shapes}. {remedy}")
 
 
 def map_index(

@@ -67,6 +67,10 @@ class Schema:
         """The shape and dtype of each leaf of one step or item."""
         return self.treedef.unflatten(self.leaves)
 
+    @property
+    def signature(self) -> str:
+        return summary(_by_path(self.example))
+
     @functools.cached_property
     def _paths(self) -> list[str]:
         return list(_by_path(self.example))

@@ -54,16 +54,23 @@ class State:
     episodes: Ring
     cursor: Cursor
     priorities: Priorities | None
+    holds: dict[str, None]
+    """Its key shows a checkpointer what the rings pack, so that restoring other steps fails."""
     schema: Schema = static()
     mean_episode_length: float | None = static()
     shards: Shards = static()
 
     @classmethod
     def empty(
-        cls, schema: Schema, capacity: int, mean_episode_length: float | None, shards: Shards
+        cls,
+        schema: Schema,
+        capacity: int,
+        mean_episode_length: float | None,
+        shards: Shards,
+        observation_slots: int | None = None,
     ) -> "State":
         envs = schema.num_envs or 1
-        slots, observation_slots = ring_sizes(capacity, envs, mean_episode_length)
+        slots, usual_observation_slots = ring_sizes(capacity, envs, mean_episode_length)
         row, obs, extent = schema.example, None, None
         if not schema.holds_items:
             signed: Any = jax.ShapeDtypeStruct((), jnp.int32)
@@ -73,13 +80,14 @@ class State:
             obs, extent = step.obs, Extent(unsigned, signed)
         return cls(
             rows=Ring.zeros(row, envs, slots),
-            observations=Ring.zeros(obs, envs, observation_slots),
+            observations=Ring.zeros(obs, envs, observation_slots or usual_observation_slots),
             episodes=Ring.zeros(extent, envs, slots),
             cursor=Cursor._make(
                 jnp.zeros(envs, jnp.uint32 if name in ("serial", "era") else jnp.int32)
                 for name in Cursor._fields
             ),
             priorities=None,
+            holds={schema.signature: None},
             schema=schema,
             mean_episode_length=mean_episode_length and float(mean_episode_length),
             shards=shards,

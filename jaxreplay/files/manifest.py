@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr, tree_leaves_with_path
 
+from jaxreplay.arguments import positive_int
 from jaxreplay.episodes.schema import Schema, summary
 from jaxreplay.episodes.starts import Starts
 from jaxreplay.episodes.state import State
@@ -32,6 +33,7 @@ def manifest_of(state: State) -> np.ndarray:
         "num_envs": state.num_envs,
         "capacity": state.capacity,
         "mean_episode_length": state.mean_episode_length,
+        "observations_per_env": state.observations.slots,
         "holds_items": state.holds_items,
         "priority_starts": state.priorities and dataclasses.asdict(state.priorities.starts),
         "structure": _structure_of(example),
@@ -55,6 +57,7 @@ def read_manifest(name: str, arrays: Mapping[str, StoredArray], like: Any, shard
             State.empty,
             capacity=manifest["capacity"],
             mean_episode_length=manifest["mean_episode_length"],
+            observation_slots=positive_int("observations", manifest["observations_per_env"]),
         )
         num_envs, stack = manifest["num_envs"], tuple(manifest["stack"])
         starts = manifest["priority_starts"] and Starts(**manifest["priority_starts"])

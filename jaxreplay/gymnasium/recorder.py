@@ -71,6 +71,8 @@ class Recorder:
         self._reward = Leaf("reward", (), self._state.schema.example.reward.dtype)
         self._obs: list[np.ndarray] = []
         self._running = np.zeros(self._axes, bool)
+        self._just_reset = np.zeros(self._axes, bool)
+        self._was_assigned = False
 
     @property
     def state(self) -> State:
@@ -100,7 +102,7 @@ class Recorder:
                 "This Recorder has priorities, but state has none, so they would stop working. "
                 "Make or import the state with priority=, or the Recorder without it."
             )
-        self._state = state
+        self._state, self._was_assigned = state, True
 
     def snapshot(self) -> State:
         """A copy of `state` that stays usable."""
@@ -125,6 +127,7 @@ class Recorder:
         if not before or self._mode is AutoresetMode.DISABLED or reset_cancels_filler(self.env):
             self._running = self._running | restarted
         self._state = end_episode(self._state, restarted, donate=True)
+        self._just_reset |= restarted
         return obs, info
 
     def step(self, action: Any) -> Any:
@@ -138,6 +141,11 @@ class Recorder:
             )
         stored_action = self._actions.read(action, axes)
         result = new_obs, reward, terminated, truncated, info = self.env.step(action)
+
+        # A state that was assigned after the reset has missed it.
+        if self._was_assigned and self._just_reset.any():
+            self._state = end_episode(self._state, self._just_reset, donate=True)
+        self._just_reset, self._was_assigned = np.zeros(axes, bool), False
 
         # If the result proves malformed, the next step must not start from a stale observation.
         self._obs, self._running = [], np.zeros(axes, bool)
