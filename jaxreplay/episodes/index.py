@@ -81,7 +81,10 @@ class Place:
 def check_index(index: Index) -> None:
     remedy = "Take it from a batch, or from locate(state, position)."
     check_type("index", index, Index, remedy)
-    shapes = [getattr(part, "shape", type(part)) for part in (index.env, index.serial, index.era)]
+    shapes = [
+        () if isinstance(part, int) else getattr(part, "shape", type(part))
+        for part in vars(index).values()
+    ]
     if len(set(shapes)) > 1 or not isinstance(shapes[0], tuple):
         raise ValueError(f"index must hold three arrays of one shape, got {shapes}. {remedy}")
 
