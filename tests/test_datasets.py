@@ -170,7 +170,7 @@ def test_an_unfinished_last_episode_is_kept_and_closed():
     assert_holds(state, steps)
     assert not data["timeouts"][-1]
     last = jrp.Step(*(np.array([steps[-1][field]] * 5) for field in FIELDS))
-    state = jrp.extend(state, dataclasses.replace(last, obs=last.next_obs))
+    state = jrp.extend(jrp.resize(state, STEPS), dataclasses.replace(last, obs=last.next_obs))
     assert not jrp.get(state, jrp.locate(state, np.arange(STEPS))).has_next_action[-6]
 
 
@@ -219,6 +219,11 @@ def test_nested_observations_vector_rewards_and_extras(tmp_path):
         ({"next_observations": np.zeros((STEPS, 3))}, {}, r"shape \[3\], but .* has \[2\]"),
         ({"timeouts": np.zeros(STEPS)}, {}, r"Row \d+ of .*next_obs.*Leave out 'timeouts'"),
         ({"timeouts": None}, {"max_episode_steps": 99}, "Leave out max_episode_steps to"),
+        (
+            {"timeouts": None, "next_observations": np.zeros((STEPS, 2))},
+            {},
+            r"of 24 rows of .*next_obs.*scaled alike.*shuffled",
+        ),
         ({"masks": np.ones(STEPS)}, {}, "disagree.*from_ogbench"),
         (
             {"next_observations": None, "timeouts": [1] * STEPS, "terminals": [0] * STEPS},
@@ -230,6 +235,7 @@ def test_nested_observations_vector_rewards_and_extras(tmp_path):
         ({}, {"extras": "infos/qpos"}, "no key 'infos/qpos'"),
         ({}, {"capacity": 100}, "Pass spare_capacity"),
         ({}, {"spare_capacity": -1}, "spare_capacity must be finite and at least 0"),
+        ({}, {"spare_capacity": 0.5}, "spare_capacity must be a number of transitions"),
         ({}, {"mean_episode_length": 0}, "mean_episode_length must be at least 1"),
         ({}, {"no_such_option": 1}, "init.*no_such_option"),
     ],
@@ -272,6 +278,11 @@ def test_spare_capacity_fills_up_before_any_imported_step_leaves(envs):
         assert held(state, env) == steps + [online] * (15 // (envs or 1))
 
 
+def test_shuffled_rows_with_every_timeout_set_are_episodes_of_one_step():
+    steps = [step | {"truncated": True} for step in random.Random(0).sample(flatten(record(0)), 24)]
+    assert held(datasets.from_d4rl(columns(steps))) == steps
+
+
 def test_envs_may_outnumber_episodes():
     steps = flatten(record(0))
     state = datasets.from_d4rl(columns(steps), num_envs=EPISODES + 2)
@@ -287,6 +298,12 @@ def test_capacity_stays_exact_after_an_import(tmp_path):
 
     t = np.arange(40.0)
     one_step_episodes = jrp.Step(t, t, t, t, t >= 0, t < 0)
+    for state in fitted, loaded:
+        with pytest.raises(ValueError, match=r"spare_capacity, or call resize"):
+            jrp.extend(state, one_step_episodes, donate=True)
+        with pytest.raises(ValueError, match=r"spare_capacity, or call resize"):
+            jax.jit(jrp.add)(state, jrp.Step(0.0, 0.0, 0.0, 0.0, True, False))
+        assert jrp.size(state) == 40
     for state in jrp.resize(loaded, 80), datasets.from_episodes([data], spare_capacity=40):
         for _ in range(2):
             state = jrp.extend(state, one_step_episodes)

@@ -353,6 +353,13 @@ def test_a_recorder_keeps_its_priorities_and_refuses_tracers():
     assert jrp.size(env.state) == 0
 
 
+def test_a_dataset_with_no_room_is_refused_before_the_env_moves():
+    env = Recorder(gymnasium.make("CartPole-v1"), 8)
+    episode = {"obs": np.zeros((6, 4)), "action": [0] * 5, "reward": [1] * 5, "terminal": True}
+    with pytest.raises(ValueError, match="Import it with spare_capacity"):
+        env.state = jrp.datasets.from_episodes([episode])
+
+
 def test_a_state_assigned_after_a_reset_does_not_continue_its_episode():
     earlier, env = (Recorder(Counter(length=9, stride=0), CAPACITY) for _ in range(2))
     earlier.reset()

@@ -11,7 +11,7 @@ import numpy as np
 from jaxreplay.arguments import check_type, positive_int
 from jaxreplay.datasets.fields import Fields, extra_keys
 from jaxreplay.datasets.filling import fill
-from jaxreplay.datasets.jumps import find_jumps, refuse_jumps
+from jaxreplay.datasets.jumps import infer_timeouts, refuse_jumps
 from jaxreplay.datasets.rows import Rows, report_skipped
 from jaxreplay.episodes.state import State
 from jaxreplay.optional import require
@@ -72,7 +72,7 @@ def _rows(fields: Fields, max_episode_steps: int | None, extras: tuple[str, ...]
         extras={key: fields.tree(key) for key in extras} or None,
     )
     if timeouts is None:
-        return Rows.of(dataclasses.replace(steps, truncated=find_jumps(fields, steps)))
+        return Rows.of(dataclasses.replace(steps, truncated=infer_timeouts(fields, steps)))
     given = "'timeouts'" if max_episode_steps is None else "max_episode_steps"
     refuse_jumps(fields, steps, f"Leave out {given} to end an episode at every such row.")
     return Rows.of(steps)

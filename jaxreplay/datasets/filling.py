@@ -49,17 +49,19 @@ def fill(
 
     room = _room(np.diff(cuts), np.diff(first_episodes), spare_capacity, mean_episode_length)
     state = init(example, num_envs=num_envs, **room, **options)
+    if num_envs is None:
+        state = _write(state, blocks, "Importing", math.ceil(total / size))
+    else:
+        # Files are read in order, but a write needs steps of every env: go through one stream.
+        stream = init(example, total, mean_episode_length=total / len(episode_lengths))
+        stream = _write(stream, blocks, "Importing", math.ceil(total / size))
+        time = math.ceil(size / envs)
+        count = math.ceil(np.diff(cuts).max() / time)
+        state = _write(state, _side_by_side(stream, cuts, time, count), "Sharing out", count)
     if mean_episode_length is None:
         # The dataset's own mean says nothing of the episodes that follow a resize.
         state = dataclasses.replace(state, mean_episode_length=None)
-    if num_envs is None:
-        return _write(state, blocks, "Importing", math.ceil(total / size))
-    # Files are read in order, but a write needs steps of every env: go through a single stream.
-    stream = init(example, total, mean_episode_length=total / len(episode_lengths))
-    stream = _write(stream, blocks, "Importing", math.ceil(total / size))
-    time = math.ceil(size / envs)
-    count = math.ceil(np.diff(cuts).max() / time)
-    return _write(state, _side_by_side(stream, cuts, time, count), "Sharing out", count)
+    return state
 
 
 def _room(
@@ -67,7 +69,9 @@ def _room(
 ) -> dict[str, Any]:
     """`init`'s sizes for envs that hold so many steps and episodes, and then the spare ones."""
     envs = len(steps)
-    spare = math.ceil(non_negative("spare_capacity", spare_capacity) / envs)
+    if non_negative("spare_capacity", spare_capacity) % 1:
+        raise ValueError(f"spare_capacity must be a number of transitions, got {spare_capacity}.")
+    spare = math.ceil(spare_capacity / envs)
     slots = int(steps.max()) + spare
     if online_length is None:
         final_observations = slots if spare else int(episodes.max())

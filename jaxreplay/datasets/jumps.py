@@ -11,9 +11,36 @@ from jaxreplay.pytrees import PyTree
 from jaxreplay.step import Step
 
 _ROWS_PER_COMPARISON = 256
+_FEW_JUMPS = 8
 
 
-def find_jumps(fields: Fields, steps: Step) -> np.ndarray:
+def infer_timeouts(fields: Fields, steps: Step) -> np.ndarray:
+    """The jumps, unless they are so many that the two arrays may just not belong together."""
+    jumps = _find_jumps(fields, steps)
+    count, unflagged = jumps.sum(), (~steps.terminated[:-1]).sum()
+    if count > max(unflagged / 2, _FEW_JUMPS):
+        raise ValueError(
+            f"{count:,} of {fields.rows:,} rows of {fields.name('next_observations')} are not the "
+            f"following row of {fields.name('observations')}. Check that both are aligned and "
+            "scaled alike. If the rows are shuffled, add 'timeouts' of ones."
+        )
+    return jumps
+
+
+def refuse_jumps(fields: Fields, steps: Step, remedy: str) -> None:
+    if (jumps := np.flatnonzero(_find_jumps(fields, steps))).size:
+        raise ValueError(
+            f"Row {jumps[0]} of {fields.name('next_observations')} is not row {jumps[0] + 1} of "
+            f"{fields.name('observations')}, yet no flag ends an episode there ({jumps.size:,} "
+            f"such row(s) in all). Check that both are aligned and scaled alike. {remedy}"
+        )
+
+
+def row_shapes(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: list(leaf.shape[1:]), tree)
+
+
+def _find_jumps(fields: Fields, steps: Step) -> np.ndarray:
     """The unflagged rows whose next observation is not the following row's observation."""
     jumps = np.zeros(fields.rows, bool)
     if steps.next_obs is None:
@@ -30,19 +57,6 @@ def find_jumps(fields: Fields, steps: Step) -> np.ndarray:
         arrived, left = read(steps.next_obs, start, stop), read(steps.obs, start + 1, stop + 1)
         jumps[start:stop] = _differ(arrived, left, among=unflagged[start:stop])
     return jumps
-
-
-def refuse_jumps(fields: Fields, steps: Step, remedy: str) -> None:
-    if (jumps := np.flatnonzero(find_jumps(fields, steps))).size:
-        raise ValueError(
-            f"Row {jumps[0]} of {fields.name('next_observations')} is not row {jumps[0] + 1} of "
-            f"{fields.name('observations')}, yet no flag ends an episode there ({jumps.size:,} "
-            f"such row(s) in all). Check that both are aligned and scaled alike. {remedy}"
-        )
-
-
-def row_shapes(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: list(leaf.shape[1:]), tree)
 
 
 def _differ(a: PyTree, b: PyTree, among: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ ANOMALIES = {
     "was cut there. Usually a manual reset, a reset observation given as next_obs, or observations "
     "that are renormalized between steps.",
     "early_evictions": "The buffer is this many transitions short, since episodes ran shorter "
-    "than it has room for. Lower mean_episode_length, or import with spare_capacity.",
+    "than it has room for. Lower mean_episode_length.",
     "skipped_priorities": "update_priorities got errors that were NaN or infinite. Usually the "
     "learner has diverged.",
 }

@@ -175,6 +175,15 @@ class State:
                 "jaxreplay.Items, or make it with jaxreplay.init."
             )
 
+    def check_takes_steps(self) -> None:
+        """Early evictions need the user's consent, which is `mean_episode_length`."""
+        if self.evicts_early and self.mean_episode_length is None:
+            raise ValueError(
+                "This state has room for its dataset and no more, so added steps could each evict "
+                "several imported ones. Import it with spare_capacity, or call resize(state, "
+                "capacity) first."
+            )
+
     def episodes_held(self) -> Array:
         """How many episodes each env holds, whole or in part."""
         cursor = self.cursor

@@ -38,12 +38,14 @@ def add(state: State, step: Step | PyTree, *, mask: Any = None, donate: bool = F
     1
     """
     check_state(state)
+    state.check_takes_steps()
     return write(_append, state, state.schema.conform(step, mask, timed=False), donate, env_axis=0)
 
 
 def extend(state: State, steps: Step | PyTree, *, mask: Any = None, donate: bool = False) -> State:
     """Equals one `add` for each entry of a leading time axis, on `steps` and on `mask`."""
     check_state(state)
+    state.check_takes_steps()
     return write(_append, state, state.schema.conform(steps, mask, timed=True), donate, env_axis=1)
 
 

@@ -97,6 +97,7 @@ class Recorder:
                 f"state must hold this env's steps, {summary(self._state.schema.example)}, got "
                 f"{summary(state.schema.example)}. Use one with the same spaces and frame_axis."
             )
+        state.check_takes_steps()
         if self._state.priorities and not state.priorities:
             raise ValueError(
                 "This Recorder has priorities, but state has none, so they would stop working. "
