@@ -1,4 +1,5 @@
 import collections
+import functools
 import itertools
 import random
 
@@ -22,7 +23,8 @@ def stack(trees):
 
 
 def filled(steps, capacity, **options):
-    return jrp.extend(jrp.init(steps[0], capacity, **options), stack(steps))
+    """By single adds, since `extend` compiles anew for each length."""
+    return functools.reduce(jrp.add, steps, jrp.init(steps[0], capacity, **options))
 
 
 def read_all(state, view=ONE_STEP, env=0):
@@ -35,6 +37,14 @@ def rows(batch):
     """The rows of a batch with one axis, as batches of Python values."""
     leaves, treedef = jax.tree.flatten(batch)
     return [treedef.unflatten(row) for row in zip(*(x.tolist() for x in leaves), strict=True)]
+
+
+def distinct_rows(batch):
+    """Each different row and its count. Far quicker than `rows` where draws repeat."""
+    leaves, treedef = jax.tree.flatten(batch)
+    flat = np.hstack([np.reshape(leaf, (len(leaf), -1)) for leaf in leaves], dtype=float)
+    _, first, counts = np.unique(flat, axis=0, return_index=True, return_counts=True)
+    return zip(rows(treedef.unflatten(x[first] for x in leaves)), counts.tolist(), strict=True)
 
 
 def name_of(index):

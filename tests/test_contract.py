@@ -14,6 +14,7 @@ from helpers import (
     assert_drawn_with,
     assert_row,
     assert_uniform,
+    distinct_rows,
     eligible,
     name_of,
     random_history,
@@ -147,9 +148,8 @@ def test_draws_with_replacement(view):
         names = eligible(model, view)
         assert (batch.valid == bool(names)).all()
         if names:
-            drawn = rows(batch)
-            assert_uniform(names, [name_of(row.index) for row in drawn])
-            for row in {name_of(row.index): row for row in drawn}.values():
+            assert_uniform(names, [name_of(index) for index in rows(batch.index)])
+            for row, _ in distinct_rows(batch):
                 assert_as_stored(row, model, view)
                 assert row.weight == 1
             assert len(set(batch.probability)) == 1
@@ -179,19 +179,19 @@ def test_goals(strategy):
 
     for (index, drawn), model in on_snapshots(draw):
         by_transition = {}
-        for source, goal in zip(rows(index), rows(drawn), strict=True):
+        for (source, goal), count in distinct_rows((index, drawn)):
             assert goal.valid == (source.serial > 0)
-            by_transition.setdefault(name_of(source), []).append(goal)
+            by_transition.setdefault(name_of(source), []).append((goal, count))
         for env, t in model.held():
             outcomes = []
-            for goal in by_transition[env, t]:
+            for goal, count in by_transition[env, t]:
                 goal_env, goal_t = name_of(goal.index)
                 step = model.streams[goal_env][goal_t]
                 field = "next_obs" if goal.obs == step["next_obs"] else "obs"
                 same = (goal_env, model.start(goal_env, goal_t)) == (env, model.start(env, t))
                 offset = same * (goal_t - t + (field == "next_obs"))
                 assert (goal.obs, goal.same_episode, goal.offset) == (step[field], same, offset)
-                outcomes.append((goal_env, goal_t, field))
+                outcomes += [(goal_env, goal_t, field)] * count
             assert_drawn_with(goal_chances(model, env, t, *strategy), outcomes)
 
 

@@ -36,7 +36,7 @@ def d3rlpy_steps(data, episode):
 @pytest.mark.parametrize("data", D3RLPY["sets"], ids=lambda data: data["name"])
 def test_d3rlpy_pickers(data):
     steps = [step for episode in data["episodes"] for step in d3rlpy_steps(data, episode)]
-    state = filled(steps, len(steps))
+    state = filled(steps, 128)
     for case in data["cases"]:
         args = case["args"]
         view = jrp.Transitions(args.get("n_steps", 1), args.get("gamma"), args.get("n_frames"))
@@ -72,15 +72,17 @@ def test_d3rlpy_returns(data):
         for rewards in episodes
         for t, reward in enumerate(rewards)
     ]
-    state = filled(steps, len(steps))
+    state = filled(steps, 128)
+    everything = jrp.locate(state, np.arange(128))
     firsts = np.cumsum([0, *map(len, episodes)])
     for case in data["cases"]:
         if case["picker"] in ("Basic", "SparseReward"):
             expected = [output["return_to_go"] for output in case["outputs"]]
             positions = [firsts[e] + t for e, part in enumerate(expected) for t in range(len(part))]
             returns = jrp.returns_to_go(
-                state, jrp.locate(state, positions), D3RLPY["return_to_go_gamma"], **case["args"]
+                state, everything, D3RLPY["return_to_go_gamma"], **case["args"]
             )
+            returns = np.asarray(returns)[positions]
             np.testing.assert_allclose(returns, [x for part in expected for x in part], atol=1e-5)
 
 
@@ -89,9 +91,8 @@ def nnabla_step(position):
     return jrp.Step(obs, action, reward, next_obs, not non_terminal, False)
 
 
-def nnabla_rows(batch):
-    fields = batch.obs, batch.action, batch.reward, ~batch.terminated, batch.next_obs
-    return np.stack([np.asarray(field, float) for field in fields], -1).tolist()
+def nnabla_row(row):
+    return [float(x) for x in (row.obs, row.action, row.reward, not row.terminated, row.next_obs)]
 
 
 @pytest.mark.parametrize("scenario", NNABLA["scenarios"], ids=lambda s: str(s["capacity"]))
@@ -104,8 +105,10 @@ def test_nnabla_order_and_reads_by_position(scenario):
             state = jrp.add(state, nnabla_step(position))
         assert (jrp.size(state), read_all(state).obs.tolist()) == (op["len"], op["states"])
         for call in op["sample_indices"]:
-            positions = np.arange(call["num_steps"])[:, None] + call["indices"]
-            rows = nnabla_rows(jrp.get(state, jrp.locate(state, positions)))
+            rows = [
+                [nnabla_row(jrp.get(state, jrp.locate(state, i + k))) for i in call["indices"]]
+                for k in range(call["num_steps"])
+            ]
             assert (rows if call["num_steps"] > 1 else rows[0]) == call["experiences"]
 
 
