@@ -217,8 +217,8 @@ def test_nested_observations_vector_rewards_and_extras(tmp_path):
         ({"actions": np.full(STEPS, 2**40)}, {}, "action.*cannot hold 1099511627776"),
         ({"observations": [[0], [0, 1]]}, {}, r"\['observations'\] must be a rectangular"),
         ({"next_observations": np.zeros((STEPS, 3))}, {}, r"shape \[3\], but .* has \[2\]"),
-        ({"timeouts": np.zeros(STEPS)}, {}, r"Row \d+ of .*next_obs.*Leave out 'timeouts'"),
-        ({"timeouts": None}, {"max_episode_steps": 99}, "Leave out max_episode_steps to"),
+        ({"timeouts": np.zeros(STEPS)}, {}, r"Row \d+ of .*next_obs.*leave out 'timeouts'"),
+        ({"timeouts": None}, {"max_episode_steps": 99}, "leave out max_episode_steps to"),
         (
             {"timeouts": None, "next_observations": np.zeros((STEPS, 2))},
             {},

@@ -74,7 +74,12 @@ def _rows(fields: Fields, max_episode_steps: int | None, extras: tuple[str, ...]
     if timeouts is None:
         return Rows.of(dataclasses.replace(steps, truncated=infer_timeouts(fields, steps)))
     given = "'timeouts'" if max_episode_steps is None else "max_episode_steps"
-    refuse_jumps(fields, steps, f"Leave out {given} to end an episode at every such row.")
+    refuse_jumps(
+        fields,
+        steps,
+        f"For shuffled rows, use 'timeouts' of ones. If they are in order, leave out {given} to "
+        "end an episode at every such row.",
+    )
     return Rows.of(steps)
 
 

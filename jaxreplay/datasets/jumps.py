@@ -22,7 +22,8 @@ def infer_timeouts(fields: Fields, steps: Step) -> np.ndarray:
         raise ValueError(
             f"{count:,} of {fields.rows:,} rows of {fields.name('next_observations')} are not the "
             f"following row of {fields.name('observations')}. Check that both are aligned and "
-            "scaled alike. If the rows are shuffled, add 'timeouts' of ones."
+            "scaled alike. If so, add 'timeouts': ones for shuffled rows, or else a flag on the "
+            "last row of each episode that did not terminate."
         )
     return jumps
 

@@ -181,7 +181,7 @@ class State:
             raise ValueError(
                 "This state has room for its dataset and no more, so added steps could each evict "
                 "several imported ones. Import it with spare_capacity, or call resize(state, "
-                "capacity) first."
+                "state.capacity + n) to make room for n steps."
             )
 
     def episodes_held(self) -> Array:
