@@ -41,10 +41,9 @@ def rows(batch):
 
 def distinct_rows(batch):
     """Each different row and its count. Far quicker than `rows` where draws repeat."""
-    leaves, treedef = jax.tree.flatten(batch)
-    flat = np.hstack([np.reshape(leaf, (len(leaf), -1)) for leaf in leaves], dtype=float)
+    flat = np.hstack([x.reshape(len(x), -1) for x in jax.tree.leaves(batch)], dtype=float)
     _, first, counts = np.unique(flat, axis=0, return_index=True, return_counts=True)
-    return zip(rows(treedef.unflatten(x[first] for x in leaves)), counts.tolist(), strict=True)
+    return zip(rows(jax.tree.map(lambda x: x[first], batch)), counts.tolist(), strict=True)
 
 
 def name_of(index):
