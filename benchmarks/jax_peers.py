@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
-from ours import over_all_devices
 from timing import (
     Buffer,
     Contender,
@@ -19,10 +18,11 @@ from timing import (
     from_python,
     host_keys,
     host_steps,
+    over_all_devices,
     size_of,
     some_errors,
 )
-from workloads import GAMMA, Workload
+from workloads import BETA, GAMMA, Workload
 
 import jaxreplay as jrp
 
@@ -114,11 +114,17 @@ def _buffer(theirs: Any, example: jrp.Step, arrange: Any, read: Any = None) -> B
     def update(state: Any, batch: Any, errors: Array) -> Any:
         return theirs.set_priorities(state, batch.indices, errors)
 
+    def used(batch: Any) -> Any:
+        if hasattr(batch, "probabilities"):
+            return batch.experience, (batch.probabilities.min() / batch.probabilities) ** BETA
+        return batch
+
     return Buffer(
         jax.jit(theirs.init)(example),
         lambda state, steps: theirs.add(state, arrange(steps)),
         sample,
         update if hasattr(theirs, "set_priorities") else None,
+        used,
     )
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from timing import (
     Buffer,
     Contender,
@@ -16,19 +15,16 @@ from timing import (
     from_python,
     host_keys,
     host_steps,
+    over_all_devices,
     size_of,
     some_errors,
 )
-from workloads import EPISODE_LENGTH, GAMMA, THRESHOLD, Workload
+from workloads import BETA, EPISODE_LENGTH, GAMMA, THRESHOLD, Workload
 
 import jaxreplay as jrp
+from jaxreplay.step import step_fields
 
 HINDSIGHT = jrp.Hindsight(jrp.goals.DistanceReward(THRESHOLD))
-
-
-def over_all_devices() -> NamedSharding:
-    mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
-    return NamedSharding(mesh, PartitionSpec("data"))
 
 
 def buffer_for(work: Workload) -> Buffer:
@@ -47,7 +43,7 @@ def buffer_for(work: Workload) -> Buffer:
         return jrp.extend(state, steps, mask=mask)
 
     def sample(state: jrp.State, key: Array) -> Any:
-        batch = jrp.sample(state, key, work.batch_size, work.view, replace=work.replace, beta=0.4)
+        batch = jrp.sample(state, key, work.batch_size, work.view, replace=work.replace, beta=BETA)
         if work.returns:
             return batch, jrp.returns_to_go(state, batch.index, GAMMA)
         return jrp.relabel(state, key, batch, HINDSIGHT) if work.hindsight else batch
@@ -55,8 +51,16 @@ def buffer_for(work: Workload) -> Buffer:
     def update(state: jrp.State, batch: jrp.Batch, errors: Array) -> jrp.State:
         return jrp.update_priorities(state, batch.index, errors, donate=True)
 
+    def used(batch: Any) -> Any:
+        if work.whole_batch:
+            return batch
+        batch, *returns = batch if work.returns else (batch,)
+        discount = batch.discount if getattr(work.view, "n_steps", 1) > 1 else None
+        weight = batch.weight if work.prioritized else None
+        return step_fields(getattr(batch, "data", batch)), discount, weight, returns
+
     state = init(work.example(), work.capacity, **options)
-    return Buffer(state, add, sample, update if work.prioritized else None)
+    return Buffer(state, add, sample, update if work.prioritized else None, used)
 
 
 def jaxreplay(work: Workload) -> Contender:

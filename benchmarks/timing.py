@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from workloads import COPIES, Workload
 
 import jaxreplay as jrp
@@ -27,6 +28,8 @@ class Buffer(NamedTuple):
     sample: Callable[[Any, Array], Any]
     update: Callable[[Any, Any, Array], Any] | None = None
     """Sets the priorities of a batch from errors."""
+    used: Callable[[Any], Any] = lambda batch: batch
+    """The part of a batch that a learner takes."""
 
 
 class Contender(NamedTuple):
@@ -34,6 +37,13 @@ class Contender(NamedTuple):
     """Runs so many cycles, and gives the seconds that they took."""
     megabytes: float
     compile_seconds: float | None = None
+    at_a_time: int = 1
+    """The cycles asked for must be a multiple of this."""
+
+
+def over_all_devices() -> NamedSharding:
+    mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
+    return NamedSharding(mesh, PartitionSpec("data"))
 
 
 def filled(work: Workload, state: Any, add: Callable[[Any, jrp.Step], Any]) -> Any:
@@ -54,8 +64,25 @@ def size_of(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def compiled_loop(work: Workload, buffer: Buffer) -> Contender:
-    """One donated loop, as `scan` compiles to, that adds each batch into an accumulator."""
+def at_a_time() -> int:
+    """A GPU waits for the host in each round of a loop, unless the length is fixed as in `scan`."""
+    return 1 if jax.default_backend() == "cpu" else 256
+
+
+def repeat(cycle: Callable[[Array, Any], Any], cycles: Array, carry: Any) -> Any:
+    """Runs `cycle(i, carry)` for each `i` below `cycles`, in scans of a fixed length."""
+    length = at_a_time()
+    if length == 1:
+        return lax.fori_loop(0, cycles, cycle, carry)
+
+    def scan(i: Array, carry: Any) -> Any:
+        return lax.fori_loop(0, length, lambda j, carry: cycle(i * length + j, carry), carry)
+
+    return lax.fori_loop(0, cycles // length, scan, carry)
+
+
+def loop_of(work: Workload, buffer: Buffer) -> Callable[[Any, Array, Array], Any]:
+    """Runs cycles on a state, an accumulator and a count, and adds each batch into the second."""
     step_at, errors = work.steps(), jnp.asarray(some_errors(work))
 
     def loop(carry: Any, keys: Array, cycles: Array) -> Any:
@@ -65,12 +92,24 @@ def compiled_loop(work: Workload, buffer: Buffer) -> Contender:
             batch = buffer.sample(state, keys[i])
             if buffer.update:
                 state = buffer.update(state, batch, errors[t % len(errors)])
-            return state, jax.tree.map(jnp.add, total, batch), t + 1
+            return state, jax.tree.map(jnp.add, total, buffer.used(batch)), t + 1
 
-        return lax.fori_loop(0, cycles, cycle, carry)
+        return repeat(cycle, cycles, carry)
 
-    state = filled(work, buffer.state, buffer.add)
-    total = jax.tree.map(jnp.zeros_like, jax.jit(buffer.sample)(state, jax.random.key(0)))
+    return loop
+
+
+def accumulator(buffer: Buffer, state: Any) -> Any:
+    used = jax.eval_shape(lambda s: buffer.used(buffer.sample(s, jax.random.key(0))), state)
+    return jax.tree.map(jnp.zeros_like, used)
+
+
+def compiled_loop(work: Workload, buffer: Buffer) -> Contender:
+    """One donated loop, as `scan` compiles to."""
+    loop, state = loop_of(work, buffer), filled(work, buffer.state, buffer.add)
+    total = accumulator(buffer, state)
+    if work.interface == "sharded":
+        total = jax.tree.map(lambda x: jax.device_put(x, over_all_devices()), total)
     carry, shape, seeds = (state, total, jnp.int32(0)), (_MAX_CYCLES,), itertools.count()
     if work.interface == "vmap":
         carry, shape = jax.tree.map(lambda x: jnp.stack([x] * COPIES), carry), (COPIES, *shape)
@@ -91,7 +130,7 @@ def compiled_loop(work: Workload, buffer: Buffer) -> Contender:
 
     devices = len(jax.tree.leaves(state)[0].devices())
     megabytes = devices * (memory.output_size_in_bytes + memory.temp_size_in_bytes) / 1e6
-    return Contender(run, megabytes, seconds)
+    return Contender(run, megabytes, seconds, at_a_time())
 
 
 def from_python(cycle: Callable[[int], Any], megabytes: float) -> Contender:
@@ -125,9 +164,9 @@ def race(contenders: dict[str, Contender], rounds: int) -> dict[str, np.ndarray]
     """Microseconds a cycle in each round. All take turns, so they share the machine's moods."""
     cycles = {}
     for name, contender in contenders.items():
-        cycles[name] = 1
+        cycles[name] = unit = contender.at_a_time
         for _ in range(4):
             seconds = contender.run(cycles[name]) / cycles[name]
-            cycles[name] = int(np.clip(_SECONDS_A_TURN / seconds, 1, _MAX_CYCLES))
+            cycles[name] = int(np.clip(_SECONDS_A_TURN / seconds, unit, _MAX_CYCLES)) // unit * unit
     times = [[c.run(cycles[n]) / cycles[n] for n, c in contenders.items()] for _ in range(rounds)]
     return dict(zip(contenders, np.transpose(times) * 1e6, strict=True))

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax_peers import flashbax_buffers
 from ours import buffer_for
-from timing import Buffer, Contender, filled, race
+from timing import Buffer, Contender, at_a_time, filled, race, repeat
 from workloads import EPISODE_LENGTH, GAMMA, Workload
 
 import jaxreplay as jrp
@@ -109,7 +109,7 @@ def training_loop(work: Workload, agent: Agent, buffer: Buffer) -> Contender:
 
     state, networks = filled(work, buffer.state, buffer.add), jax.tree.map(jnp.copy, agent.networks)
     carry = networks, state, jnp.ones((work.envs, OBS)), jax.random.key(0)
-    loop = jax.jit(lambda carry, cycles: lax.fori_loop(0, cycles, cycle, carry), donate_argnums=0)
+    loop = jax.jit(lambda carry, cycles: repeat(cycle, cycles, carry), donate_argnums=0)
 
     def run(cycles: int) -> float:
         nonlocal carry
@@ -117,7 +117,7 @@ def training_loop(work: Workload, agent: Agent, buffer: Buffer) -> Contender:
         carry = jax.block_until_ready(loop(carry, cycles))
         return time.perf_counter() - started
 
-    return Contender(run, megabytes=0)
+    return Contender(run, megabytes=0, at_a_time=at_a_time())
 
 
 def main() -> None:

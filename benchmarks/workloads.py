@@ -11,7 +11,7 @@ from jax import Array
 
 import jaxreplay as jrp
 
-EPISODE_LENGTH, GAMMA, THRESHOLD, COPIES = 200, 0.99, 0.05, 16
+EPISODE_LENGTH, GAMMA, BETA, THRESHOLD, COPIES = 200, 0.99, 0.4, 0.05, 16
 _POOL = 8  # distinct steps an env; each one's next_obs is the obs of the one after it
 
 OBSERVATIONS = {
@@ -45,6 +45,8 @@ class Workload:
     hindsight: bool = False
     returns: bool = False
     replace: bool = True
+    whole_batch: bool = False
+    """The learner takes all 21 leaves of our batch, and not only the six that peers give."""
     plain_peers: bool = False
     """Peers do only their plain add and sample, for features that they lack."""
 
@@ -93,6 +95,8 @@ CELLS = {
     "plain, 8 envs, capacity 10^4": Workload(envs=8, capacity=10**4),
     "plain, capacity 10^7": Workload(capacity=10**7),
     "plain, uneven envs": Workload(uneven=True),
+    "plain, whole batch": Workload(whole_batch=True),
+    "plain, 4096 envs, batch 8192": Workload(envs=4096, batch_size=8192),
     **{f"batch {n}": Workload(batch_size=n) for n in (32, 4096, 32768)},
     "obs of 4 floats": Workload(obs="4 floats"),
     "obs of 376 floats": Workload(envs=16, capacity=200_000, obs="376 floats"),

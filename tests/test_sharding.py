@@ -25,7 +25,8 @@ VIEW = jrp.Transitions(2, 0.5)
 
 
 def over(devices, axis_type=AxisType.Explicit, replicas=1):
-    mesh = jax.make_mesh((devices, replicas), ("data", "model"), (axis_type,) * 2)
+    shape, names = (devices, replicas), ("data", "model")
+    mesh = jax.make_mesh(shape, names, (axis_type,) * 2, devices=jax.devices("cpu"))
     return NamedSharding(mesh, P("data"))
 
 
