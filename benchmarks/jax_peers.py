@@ -28,7 +28,7 @@ import jaxreplay as jrp
 
 
 def flashbax_contenders(work: Workload) -> Iterator[tuple[str, Contender]]:
-    if work.hindsight or work.interface == "recorder":
+    if work.hindsight:
         return
     shards = jax.device_count() if work.interface == "sharded" else 1
     share = {name: getattr(work, name) // shards for name in ("envs", "capacity", "batch_size")}

@@ -19,7 +19,6 @@ import report
 from host_peers import baselines_contenders, cpprb_contenders
 from jax_peers import brax_contenders, flashbax_contenders
 from ours import floor, jaxreplay
-from recording import recorder
 from timing import race
 from workloads import CELLS
 
@@ -33,7 +32,7 @@ PEERS = {
 
 def measure(name: str, peers: list[str], rounds: int) -> dict[str, Any]:
     work = CELLS[name]
-    contenders = {"jaxreplay": (recorder if work.interface == "recorder" else jaxreplay)(work)}
+    contenders = {"jaxreplay": jaxreplay(work)}
     if work.interface != "sharded":
         contenders["floor"] = floor(work)
     for peer in peers:

@@ -33,7 +33,7 @@ OBSERVATIONS = {
 class Workload:
     """A cycle adds `time` steps of each env to a full buffer, and draws one batch."""
 
-    interface: Literal["scan", "vmap", "sharded", "one core", "python", "recorder"] = "scan"
+    interface: Literal["scan", "vmap", "sharded", "one core", "python"] = "scan"
     envs: int = 64
     capacity: int = 2**20
     batch_size: int = 256
@@ -127,7 +127,6 @@ CELLS = {
     "vmap, prioritized": Workload("vmap", envs=4, capacity=100_000, prioritized=True),
     "sharded": Workload("sharded"),
     **_for_envs("one core", 1, 64, 1024, interface="one core"),
-    **_for_envs("Python loop", 1, 64, interface="python"),
-    "Python loop, prioritized": Workload("python", prioritized=True),
-    **_for_envs("recorder", 1, 64, interface="recorder"),
+    **_for_envs("pure calls from Python", 1, 64, interface="python"),
+    "pure calls from Python, prioritized": Workload("python", prioritized=True),
 }

@@ -1,6 +1,7 @@
 """A replay buffer for JAX that knows where episodes end."""
 
 from jaxreplay import datasets, goals
+from jaxreplay._src.host.buffer import Buffer
 from jaxreplay.browsing import episode_table, read_episode
 from jaxreplay.creation import init, init_items
 from jaxreplay.episodes.extras import update_extras
@@ -28,6 +29,7 @@ from jaxreplay.views.transitions import TransitionBatch, Transitions
 
 __all__ = [
     "Batch",
+    "Buffer",
     "CustomBatch",
     "EpisodeBatch",
     "Episodes",

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay._src.base.lending import takes_buffer
 from jaxreplay.episodes.index import Index, check_index, locate
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
@@ -33,6 +34,7 @@ class Outline(View[CustomBatch]):
         }
 
 
+@takes_buffer
 def episode_table(state: State) -> dict[str, np.ndarray]:
     """A column for each fact about the held episodes, as `pandas.DataFrame` takes them.
 
@@ -75,6 +77,7 @@ def _held_outlines(state: State) -> Iterator[dict[str, np.ndarray]]:
         yield {name: values[batch.valid] for name, values in columns.items()}
 
 
+@takes_buffer
 def read_episode(state: State, index: Index) -> Step:
     """The held steps of the episode that one transition belongs to, as `[time, ...]` arrays."""
     check_index(index)

@@ -4,6 +4,7 @@ from typing import Any
 
 from jax.sharding import NamedSharding
 
+from jaxreplay._src.base.devices import created_on
 from jaxreplay.arguments import check_type
 from jaxreplay.episodes.schema import Schema
 from jaxreplay.episodes.starts import Starts
@@ -22,6 +23,7 @@ def init(
     priority: Priority | None = None,
     mean_episode_length: float | None = None,
     sharding: NamedSharding | None = None,
+    device: Any = None,
 ) -> State:
     """Makes an empty buffer.
 
@@ -33,6 +35,8 @@ def init(
         mean_episode_length: Reserves room for one final observation every so many steps, and
             not for one every step. If episodes run shorter, the oldest transitions leave early.
         sharding: Splits the envs over a mesh axis, as in `NamedSharding(mesh, P("data"))`.
+        device: The one device that the state stays on; inputs that live elsewhere are moved
+            there. `jax.devices("cpu")[0]` keeps it in host memory.
 
     >>> import jax.numpy as jnp, jaxreplay as jrp
     >>> example = jrp.Step(jnp.zeros(3), 0, 0.0, jnp.zeros(3), False, False)
@@ -40,7 +44,7 @@ def init(
     1000
     """
     schema = Schema.of_steps(example, num_envs)
-    return _empty(schema, capacity, mean_episode_length, priority, sharding)
+    return _empty(schema, capacity, mean_episode_length, priority, sharding, device)
 
 
 def init_items(
@@ -50,6 +54,7 @@ def init_items(
     num_envs: int | None = None,
     priority: Priority | None = None,
     sharding: NamedSharding | None = None,
+    device: Any = None,
 ) -> State:
     """Makes an empty buffer of plain items: any pytrees, with no episodes.
 
@@ -60,7 +65,7 @@ def init_items(
     >>> jrp.sample(state, jax.random.key(0), 2).data["score"].tolist()
     [7, 7]
     """
-    return _empty(Schema.of_items(example, num_envs), capacity, None, priority, sharding)
+    return _empty(Schema.of_items(example, num_envs), capacity, None, priority, sharding, device)
 
 
 def _empty(
@@ -69,6 +74,7 @@ def _empty(
     mean_episode_length: float | None,
     priority: Priority | None,
     sharding: Any,
+    device: Any,
 ) -> State:
     shards = shards_for(sharding, schema.num_envs)
     if priority is not None:
@@ -83,4 +89,4 @@ def _empty(
             state.check_has_episodes()
         return state.with_priorities(priority.alpha, priority.epsilon, starts)
 
-    return shards.create(build, priority)
+    return created_on(device, sharding, lambda: shards.create(build, priority))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import randomness
+from jaxreplay._src.base.devices import beside_state
 from jaxreplay.arguments import check_key
 from jaxreplay.episodes.index import Index, Place, check_index, map_index
 from jaxreplay.episodes.reader import Reader
@@ -53,6 +54,7 @@ def sample_goals(
     return _sample_goals(state, key, index, strategy, frame_stack, padding)
 
 
+@beside_state
 @functools.partial(jax.jit, static_argnames=("frame_stack", "padding"))
 def _sample_goals(
     state: State,

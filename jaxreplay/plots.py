@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxreplay._src.base.lending import takes_buffer
 from jaxreplay.browsing import Outline, episode_table, read_episode
 from jaxreplay.episodes.index import Index, locate
 from jaxreplay.episodes.reader import Reader
@@ -24,6 +25,7 @@ _MAX_ENVS, _MAX_SLOTS, _MAX_FRAMES = 64, 1024, 16
 _ENDINGS = {"terminated": "tab:red", "truncated": "tab:blue", "open": "tab:gray"}
 
 
+@takes_buffer
 def ring(state: State, ax: Any = None) -> Any:
     """Each env's slots, coloured by episode, with a black line where the next step goes."""
     grid = _Grid(state)
@@ -35,6 +37,7 @@ def ring(state: State, ax: Any = None) -> Any:
     return grid.show(ax, colour, "Episodes in the ring", cmap="tab10", vmin=-0.5, vmax=9.5)
 
 
+@takes_buffer
 def priorities(state: State, ax: Any = None) -> Any:
     """Each env's slots, coloured by the chance of being drawn. Those of no chance are blank."""
     grid = _Grid(state)
@@ -47,6 +50,7 @@ def priorities(state: State, ax: Any = None) -> Any:
     return ax
 
 
+@takes_buffer
 def episodes(state: State, axes: Any = None) -> Any:
     """The return and length of each episode that has lost no steps, on two axes."""
     table = episode_table(state)
@@ -64,6 +68,7 @@ def episodes(state: State, axes: Any = None) -> Any:
     return axes
 
 
+@takes_buffer
 def goals(
     state: State,
     key: Array,

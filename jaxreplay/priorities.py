@@ -7,12 +7,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay.arguments import non_negative
-from jaxreplay.episodes.casting import as_array
+from jaxreplay.episodes.casting import as_array, is_real
 from jaxreplay.episodes.index import Index, Place, check_index
 from jaxreplay.episodes.masses import with_errors
 from jaxreplay.episodes.schema import conform_mask, index_axes
 from jaxreplay.episodes.state import State, check_state
-from jaxreplay.episodes.writing import write
+from jaxreplay.episodes.writing import Write, write
 from jaxreplay.pytrees import settings, store
 from jaxreplay.views.base import View, check_view
 
@@ -58,6 +58,11 @@ def update_priorities(
     [0.25, 0.75]
     """
     check_state(state)
+    checked = priorities_write(index, errors, mask)
+    return state if state.priorities is None else write(state, checked, donate)
+
+
+def priorities_write(index: Index, errors: Any, mask: Any) -> Write:
     check_index(index)
     errors, mask = as_array("errors", errors), conform_mask(mask, index_axes(index.shape))
     if errors.shape != index.shape:
@@ -65,15 +70,11 @@ def update_priorities(
             f"errors must have the shape of index, {index.shape}, got {errors.shape}. Reduce them "
             "to one number for each row."
         )
-    if errors.dtype != bool and not any(
-        jnp.issubdtype(errors.dtype, kind) for kind in (jnp.floating, jnp.integer)
-    ):
+    if not is_real(errors.dtype):
         raise TypeError(f"errors must be real numbers, got {errors.dtype}.")
-    if state.priorities is None:
-        return state
     if isinstance(errors, np.ndarray):
         errors = np.asarray(errors, np.float32)
-    return write(_update, state, (index, errors, mask), donate)
+    return Write(_update, (index, errors, mask))
 
 
 def _update(state: State, index: Index, errors: Array, mask: Array | None) -> State:

@@ -12,21 +12,36 @@ import numpy as np
 from jax import Array
 
 from jaxreplay import draws, randomness
+from jaxreplay._src.base.devices import beside_state
 from jaxreplay.arguments import check_key, fraction, integers, positive_int
 from jaxreplay.episodes.eligibility import Eligible, eligible
 from jaxreplay.episodes.index import Index, Place, check_index, map_index
 from jaxreplay.episodes.masses import masses_at
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state, size
-from jaxreplay.pytrees import is_concrete, map_rows, without_weak_type, zero_unless
-from jaxreplay.storage.sum_tree import Urn
-from jaxreplay.views.base import BatchT, View, check_view, read_row
+from jaxreplay.hindsight.relabel import relabel
+from jaxreplay.hindsight.task import Hindsight, check_hindsight
+from jaxreplay.pytrees import is_concrete, map_rows, record, static, without_weak_type, zero_unless
+from jaxreplay.storage.sum_tree import MIN_MASS, Urn
+from jaxreplay.views.base import Batch, BatchT, View, check_view, read_row
 from jaxreplay.views.items import Items
 from jaxreplay.views.transitions import TransitionBatch, Transitions
 
 BatchSize = int | Sequence[int]
 
 _TRANSITIONS, _ITEMS = Transitions(), Items()
+
+
+@record
+class Request:
+    """The arguments of `sample` after the key, checked."""
+
+    view: View[Any]
+    beta: Any
+    """None for a uniform draw."""
+    hindsight: Hindsight | None
+    shape: tuple[int, ...] = static()
+    replace: bool = static()
 
 
 @overload
@@ -38,6 +53,7 @@ def sample(
     replace: bool = True,
     beta: Any = 1.0,
     prioritized: bool | None = None,
+    hindsight: Hindsight | None = None,
 ) -> TransitionBatch: ...
 @overload
 def sample(
@@ -49,6 +65,7 @@ def sample(
     replace: bool = True,
     beta: Any = 1.0,
     prioritized: bool | None = None,
+    hindsight: Hindsight | None = None,
 ) -> BatchT: ...
 def sample(
     state: State,
@@ -59,6 +76,7 @@ def sample(
     replace: bool = True,
     beta: Any = 1.0,
     prioritized: bool | None = None,
+    hindsight: Hindsight | None = None,
 ) -> Any:
     """Draws among the transitions eligible for `view`, and reads it around each.
 
@@ -71,6 +89,7 @@ def sample(
         replace: If false, no transition appears twice in the whole batch.
         beta: The exponent of a prioritized draw's importance weights, which may be traced.
         prioritized: By default, whether the state has priorities. If false, draws are uniform.
+        hindsight: Gives rows new goals, as `relabel` does with the same key.
 
     >>> import jaxreplay as jrp
     >>> step = jrp.Step(obs=0.0, action=1, reward=1.0, next_obs=0.5, terminated=0, truncated=0)
@@ -78,8 +97,27 @@ def sample(
     >>> jrp.sample(state, jax.random.key(0), 2, jrp.Transitions(gamma=0.5)).discount.tolist()
     [0.5, 0.5]
     """
-    view = _checked_view(state, view)
+    check_state(state)
     check_key(key)
+    options = {"replace": replace, "beta": beta, "prioritized": prioritized, "hindsight": hindsight}
+    request = request_for(state, batch_size, view, **options)
+    batch = fulfil(state, key, request)
+    if is_concrete((batch.valid, key)) and falls_short(request, batch):
+        raise shortage(state, request)
+    return batch
+
+
+def request_for(
+    state: State,
+    batch_size: BatchSize,
+    view: View[Any] | None,
+    *,
+    replace: bool = True,
+    beta: Any = 1.0,
+    prioritized: bool | None = None,
+    hindsight: Hindsight | None = None,
+) -> Request:
+    view = _checked_view(state, view)
     sizes = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
     shape = tuple(positive_int("batch_size", n) for n in sizes)
     if state.sharding and (not shape or shape[-1] % state.shards.count):
@@ -92,12 +130,31 @@ def sample(
         prioritized = state.priorities is not None
     if prioritized:
         _check_prioritized(state, view, replace)
-    batch = _sample(state, key, shape, view, bool(replace), beta if prioritized else None)
-    if is_concrete((batch.valid, key)):
-        valid = batch.valid if state.sharding else np.asarray(batch.valid)
-        if not (valid.any() if replace else valid.all()):
-            raise ValueError(_shortage(state, view, needed=1 if replace else math.prod(shape)))
-    return batch
+    if hindsight is not None:
+        check_hindsight(hindsight)
+    return Request(view, beta if prioritized else None, hindsight, shape, bool(replace))
+
+
+def stays_possible(state: State, view: View[Any] | None, prioritized: bool) -> bool:
+    """Whether every held transition can be drawn, whatever is written, and their number only grows.
+
+    A caller that has once seen enough of them then need not wait for the device to check again.
+    """
+    view = _checked_view(state, view)
+    takes_all = view.starts.length == view.starts.stride == 1 and not view.starts.whole_episodes
+    if not takes_all or view.history or view.lookahead is not None or state.evicts_early:
+        return False
+    if not prioritized or state.priorities is None:
+        return True
+    epsilon, alpha = map(np.array, (state.priorities.epsilon, state.priorities.alpha))
+    return bool(epsilon**alpha >= MIN_MASS)
+
+
+def falls_short(request: Request, batch: Batch) -> bool:
+    """Whether too few transitions were eligible. This waits for the draw."""
+    is_local = batch.valid.is_fully_addressable
+    valid = jax.device_get(batch.valid) if is_local else batch.valid
+    return not (valid.any() if request.replace else valid.all())
 
 
 @overload
@@ -106,6 +163,7 @@ def get(state: State, index: Index) -> TransitionBatch: ...
 def get(state: State, index: Index, view: View[BatchT]) -> BatchT: ...
 def get(state: State, index: Index, view: View[Any] | None = None) -> Any:
     """Reads `view` around each transition of `index`. One not eligible gives an invalid row."""
+    check_state(state)
     view = _checked_view(state, view)
     check_index(index)
     return _get(state, index, view)
@@ -113,11 +171,11 @@ def get(state: State, index: Index, view: View[Any] | None = None) -> Any:
 
 def can_sample(state: State, minimum: Any = 1, view: View[Any] | None = None) -> Array:
     """Whether at least `minimum` transitions are eligible for `view`, and not all of mass zero."""
+    check_state(state)
     return _can_sample(state, integers("minimum", minimum), _checked_view(state, view))
 
 
 def _checked_view(state: State, view: View[Any] | None) -> View[Any]:
-    check_state(state)
     if view is None:
         return _ITEMS if state.holds_items else _TRANSITIONS
     check_view(view)
@@ -141,15 +199,18 @@ def _check_prioritized(state: State, view: View[Any], replace: bool) -> None:
         )
 
 
-def _shortage(state: State, view: View[Any], needed: int) -> str:
-    held, total = int(size(state)), int(_census(state, view)[0])
+def shortage(state: State, request: Request) -> ValueError:
+    view, needed = request.view, 1 if request.replace else math.prod(request.shape)
+    held, total = map(int, jax.device_get((size(state), _census(state, view)[0])))
     if total < needed:
         cause = f"{total} of the {held} held are eligible" if held else "the buffer is empty"
     elif needed > 1:
         cause = f"one of the {state.shards.count} shards has less than its share"
     else:
-        return f"All {total} eligible transition(s) have priority 0. Use an epsilon above 0."
-    return (
+        return ValueError(
+            f"All {total} eligible transition(s) have priority 0. Use an epsilon above 0."
+        )
+    return ValueError(
         f"This draw needs {needed} transition(s), but {cause}. Add steps first; can_sample says "
         "when there are enough."
     )
@@ -164,16 +225,10 @@ def _urn(state: State, view: View[Any], among: Eligible) -> Urn:
     return draws.urn(state, among.stretch if waits or view.history > 0 else None)
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "replace"))
-def _sample(
-    state: State,
-    key: Array,
-    shape: tuple[int, ...],
-    view: View[BatchT],
-    replace: bool,
-    beta: Array | None,
-) -> BatchT:
-    shards = state.shards
+@beside_state
+@jax.jit
+def fulfil(state: State, key: Array, request: Request) -> Any:
+    shards, shape = state.shards, request.shape
     share = (*shape[:-1], *(size // shards.count for size in shape[-1:]))
 
     def on_shard(state: State, key: Array, view: View[BatchT], beta: Array | None) -> BatchT:
@@ -181,14 +236,16 @@ def _sample(
         if shards.count > 1:
             key = randomness.split(key, (), randomness.SHARDS, first=shards.index)
         if beta is None:
-            drawn = draws.uniform(state, key, share, among, replace)
+            drawn = draws.uniform(state, key, share, among, request.replace)
         else:
             drawn = draws.by_mass(state, key, share, _urn(state, view, among), beta)
         return map_rows(functools.partial(_read, state, view), share, *drawn)
 
-    return shards.read(on_shard, state, key, view, beta, axis=len(shape) - 1)
+    batch = shards.read(on_shard, state, key, request.view, request.beta, axis=len(shape) - 1)
+    return batch if request.hindsight is None else relabel(state, key, batch, request.hindsight)
 
 
+@beside_state
 @jax.jit
 def _get(state: State, index: Index, view: View[BatchT]) -> BatchT:
     def read(state: State, place: Place, view: View[BatchT]) -> BatchT:
@@ -201,6 +258,7 @@ def _get(state: State, index: Index, view: View[BatchT]) -> BatchT:
     return map_index(read, state, index, shared=(view,))
 
 
+@beside_state
 @jax.jit
 def _census(state: State, view: View[Any]) -> tuple[Array, Array]:
     """How many transitions are eligible, and whether any of them can be drawn."""
@@ -214,6 +272,7 @@ def _census(state: State, view: View[Any]) -> tuple[Array, Array]:
     return state.shards.read(on_shard, state, view, axis=None)
 
 
+@beside_state
 @jax.jit
 def _can_sample(state: State, minimum: Array, view: View[Any]) -> Array:
     total, has_mass = _census(state, view)

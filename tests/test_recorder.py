@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import importlib.util
 import re
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
+from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from helpers import KEY, ONE_STEP, read_all
 
@@ -300,8 +302,6 @@ def test_lost_final_observation_is_an_error():
     env.reset()
     with pytest.raises(ValueError, match="info has no 'final_obs'"):
         play(env, 2)
-    with pytest.raises(ResetNeeded):
-        play(env, 1)
     assert jrp.size(env.state) == 2
 
 
@@ -370,3 +370,247 @@ def test_a_state_assigned_after_a_reset_does_not_continue_its_episode():
     env.state = env.snapshot()
     env.step(0)
     assert jrp.episode_table(env.state)["length"].tolist() == [1, 2]
+
+
+def test_a_state_borrowed_before_a_step_cannot_undo_it():
+    env = Recorder(Counter(), CAPACITY)
+    env.reset()
+    borrowed = env.state
+    env.step(0)
+    with pytest.raises(ValueError, match="was donated"):
+        env.state = borrowed
+    assert len(env.buffer) == 1
+
+
+class Interrupted(Counter):
+    """Moves, and then raises in place of returning observation number 4."""
+
+    def observe(self):
+        obs = super().observe()
+        if self.count == 4:
+            raise KeyboardInterrupt
+        return obs
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_a_step_that_raised_joins_nothing(mode):
+    env = Interrupted(length=9)
+    env = SyncVectorEnv([lambda: Interrupted(length=9)], autoreset_mode=mode) if mode else env
+    env = Recorder(env, CAPACITY)
+    env.reset()
+    with pytest.raises(KeyboardInterrupt):
+        play(env, 3)
+    play(env, 3)
+    steps = read_all(env.state)
+    assert (steps.obs.ravel().tolist(), steps.next_obs.ravel().tolist()) == (
+        [1, 2, 5, 6],
+        [2, 3, 6, 7],
+    )
+    assert steps.truncated.tolist() == [False, True, False, False]
+    assert env.state.unflagged_resets == 0
+
+
+def test_a_reset_that_raised_joins_nothing():
+    env = Recorder(Interrupted(length=9), CAPACITY)
+    env.reset()
+    play(env, 2)
+    with pytest.raises(KeyboardInterrupt):
+        env.reset()
+    play(env, 2)
+    assert read_all(env.state).obs.ravel().tolist() == [1, 2, 5]
+
+
+def stacked(env, padding="reset"):
+    return gymnasium.wrappers.FrameStackObservation(env, 3, padding_type=padding)
+
+
+def test_stacks_need_a_reset_after_a_step_that_raised():
+    env = Recorder(stacked(Interrupted(length=9)), CAPACITY, frame_axis=0)
+    env.reset()
+    with pytest.raises(KeyboardInterrupt):
+        play(env, 3)
+    with pytest.raises(ResetNeeded, match="a frame may be missing"):
+        play(env, 1)
+    env.reset()
+    play(env, 1)
+    assert read_all(env.state).obs.ravel().tolist() == [1, 2, 5]
+
+
+class FireReset(gymnasium.Wrapper):
+    def reset(self, **options):
+        self.env.reset(**options)
+        return self.env.step(1)[0], {}
+
+
+class Repeat(gymnasium.Wrapper):
+    def step(self, action):
+        self.env.step(action)
+        return self.env.step(action)
+
+
+def transformed(env, function, space=None):
+    return gymnasium.wrappers.TransformObservation(env, function, space)
+
+
+def with_joints(env):
+    space = spaces.Dict(pixels=env.observation_space, joints=spaces.Box(0, 1e6, (5,)))
+    return transformed(env, lambda x: {"pixels": x, "joints": x[-1] + np.arange(5)}, space)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "frame_axis", "message", "stored"),
+    [
+        (lambda env: FireReset(stacked(env)), 0, "obs starts an episode with a stack", 0),
+        (lambda env: stacked(env, np.ones(1) / 2), 0, "obs starts an episode with a stack", 0),
+        (lambda env: with_joints(stacked(env)), 0, r"obs\['joints'\] starts an episode", 0),
+        (lambda env: Repeat(stacked(env)), 0, "obs is not the previous stack", 0),
+        (lambda env: transformed(stacked(env), np.flipud), 0, "obs is not the previous stack", 0),
+        (lambda env: transformed(stacked(env), lambda x: x[[1, 1, 2]]), 0, "not the previous", 1),
+    ],
+)
+def test_stacks_that_could_not_be_rebuilt_are_refused(wrap, frame_axis, message, stored):
+    def record():
+        env.reset()
+        play(env, 5)
+
+    env = Recorder(wrap(Counter(length=99)), CAPACITY, frame_axis=frame_axis)
+    with pytest.raises(ValueError, match=message):
+        record()
+    assert len(env.buffer) == stored
+
+
+def test_a_wrong_frame_axis_is_refused():
+    env = Recorder(stacked(gymnasium.make("CartPole-v1")), CAPACITY, frame_axis=-1)
+    with pytest.raises(ValueError, match="Check frame_axis"):
+        env.reset(seed=0)
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_frame_axis_by_leaf(mode):
+    env = SyncVectorEnv([lambda: with_joints(stacked(Counter(2), "zero"))], autoreset_mode=mode)
+    with pytest.raises(ValueError, match=r"an entry for each of obs's \['joints', 'pixels'\]"):
+        Recorder(env, CAPACITY, frame_axis={"pixels": 0})
+    env = Recorder(env, CAPACITY, frame_axis={"pixels": 0, "joints": None})
+    env.reset()
+    play(env, 4)
+    obs = jax.tree.map(lambda x: x[:3], read_all(env.state).next_obs)
+    assert obs["pixels"].tolist() == [[2], [3], [5]]
+    np.testing.assert_array_equal(obs["joints"], obs["pixels"] + np.arange(5))
+
+
+def breakout(**options):
+    make = pytest.importorskip("ale_py.vector_env").AtariVectorEnv
+    return make("breakout", 2, img_height=16, img_width=16, **options)
+
+
+def lose_lives(env):
+    env.reset()
+    return sum(env.step(np.ones(2, int))[2].sum() for _ in range(60))
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize("frame_axis", [None, 0])
+def test_ale_lives_that_end_no_game_are_refused(mode, frame_axis):
+    env = Recorder(breakout(autoreset_mode=mode, life_loss_info=True), 200, frame_axis=frame_axis)
+    with pytest.raises(ValueError, match=r"life_loss_info=True.*episodic_life=True"):
+        lose_lives(env)
+    env = Recorder(breakout(autoreset_mode=mode, episodic_life=True), 200, frame_axis=frame_axis)
+    assert lose_lives(env) == (jrp.episode_table(env.buffer)["ending"] == "terminated").sum() > 1
+
+
+def test_ale_partial_batches_are_refused():
+    with pytest.raises(ValueError, match="returns partial batches"):
+        Recorder(breakout(batch_size=1), CAPACITY).reset()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_envpool():
+    def make(**options):
+        pool = pytest.importorskip("envpool").make_gymnasium
+        return pool("Breakout-v5", num_envs=2, img_height=16, img_width=16, **options)
+
+    with pytest.raises(ValueError, match="after a lost life"):
+        lose_lives(Recorder(make(episodic_life=True), CAPACITY, frame_axis=0))
+    with pytest.raises(ValueError, match="returns partial batches"):
+        Recorder(make(batch_size=1), CAPACITY).reset()
+    env, seen = Recorder(make(max_episode_steps=5), CAPACITY, frame_axis=0), []
+    for steps in (5, 8):
+        env.reset()
+        results = [env.step(np.array([1, 2])) for _ in range(steps)]
+        seen += [obs[0] for obs, *_, info in results if info["elapsed_step"][0]]
+    stacks = read_all(env.state, jrp.Transitions(frame_stack=4, padding="edge"))
+    np.testing.assert_array_equal(stacks.next_obs, seen)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("form", ["single", "vector", "within Gymnasium's"])
+def test_gymnax_wrappers_keep_the_final_observation(form):
+    wrappers = pytest.importorskip("gymnax.wrappers.gym")
+    pendulum, params = sys.modules["gymnax"].make("Pendulum-v1")
+    params = params.replace(max_steps_in_episode=2)
+    single = functools.partial(wrappers.GymnaxToGymWrapper, pendulum, params)
+    make = {
+        "single": single,
+        "vector": lambda: wrappers.GymnaxToVectorGymWrapper(pendulum, 1, params),
+        "within Gymnasium's": lambda: SyncVectorEnv([single]),
+    }
+    env = Recorder(make[form](), CAPACITY)
+    env.reset(seed=0)
+    obs, *_, info = play(env, 2)
+    play(env, 2)
+    steps = read_all(env.state)
+    assert steps.truncated[:3].tolist() == [False, True, False]
+    np.testing.assert_array_equal(steps.next_obs[1], np.hstack(info["final_observation"]))
+    assert not np.allclose(steps.next_obs[1], np.ravel(obs))
+
+    env = Recorder(transformed(single(), np.negative), CAPACITY)
+    env.reset()
+    with pytest.raises(ValueError, match="Put the Recorder inside that wrapper"):
+        play(env, 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("standard_promotion")
+def test_a_filler_that_survives_a_reset_is_not_stored():
+    pytest.importorskip("flax")
+    env = Recorder(gymnasium.make_vec("phys2d/CartPole-v1", 1, max_episode_steps=2), CAPACITY)
+    env.reset(seed=0)
+    play(env, 2)
+    env.reset()
+    first = play(env, 1)[0]
+    play(env, 1)
+    assert len(env.buffer) == 3
+    np.testing.assert_array_equal(read_all(env.state).obs[2:], first)
+
+
+@pytest.mark.filterwarnings("ignore:.*WARN")
+def test_gymnasium_checks_and_remakes_it():
+    env = Recorder(gymnasium.make("CartPole-v1"), CAPACITY, priority=jrp.Priority())
+    check_env(env, skip_render_check=True)
+    remade = gymnasium.make(env.spec)
+    remade.reset()
+    remade.step(0)
+    assert (len(remade.buffer), remade.buffer.capacity) == (1, CAPACITY)
+
+
+def test_edit_adds_extras_and_replaces_the_action():
+    class Guided(Counter):
+        def step(self, action):
+            return *super().step(2)[:-1], {"taken": 2, "cost": self.count / 4}
+
+    def edit(step, info):
+        return dataclasses.replace(step, action=info["taken"], extras={"cost": info["cost"]})
+
+    env = Recorder(gymnasium.wrappers.Autoreset(Guided()), 9, edit=edit, extras={"cost": 0.0})
+    env.reset()
+    play(env, 5)
+    assert_holds(env.state, env.unwrapped.log)
+    assert read_all(env.state).extras["cost"].tolist() == [0.5, 0.75, 1, 1.5]
+
+    env = Recorder(Guided(), CAPACITY, edit=edit)
+    env.reset()
+    with pytest.raises(ValueError, match="give the Recorder an example of them"):
+        play(env, 1)
+    with pytest.raises(ValueError, match="Pass edit too"):
+        Recorder(Guided(), CAPACITY, extras=0.0)

@@ -53,7 +53,8 @@ def fill(
         state = _write(state, blocks, "Importing", math.ceil(total / size))
     else:
         # Files are read in order, but a write needs steps of every env: go through one stream.
-        stream = init(example, total, mean_episode_length=total / len(episode_lengths))
+        mean = total / len(episode_lengths)
+        stream = init(example, total, mean_episode_length=mean, device=options.get("device"))
         stream = _write(stream, blocks, "Importing", math.ceil(total / size))
         time = math.ceil(size / envs)
         count = math.ceil(np.diff(cuts).max() / time)

@@ -19,12 +19,12 @@ _MAX_BARS = 128
 _MAX_SUMMARIZED_SIZE = 2**24
 
 
-def state_html(state: State) -> str:
+def state_html(state: State, title: str = "State") -> str:
     counts, settings = counts_of(state), settings_of(state)
     facts = ", ".join(f"{name} {value}" for name, value in settings.items() if value is not None)
     if isinstance(counts, str):
         remedy = " Use the state that the donating call returned." if counts == "donated" else ""
-        return _page("State", f"{counts}; {facts}.{remedy}", _leaf_table(state, copies=1))
+        return _page(title, f"{counts}; {facts}.{remedy}", _leaf_table(state, copies=1))
     totals = {name: span(values) for name, values in counts.totals.items()}
     held = f"{totals['size']} item(s)"
     if not state.holds_items:
@@ -36,7 +36,7 @@ def state_html(state: State) -> str:
         if name in totals
     ]
     return _page(
-        "State",
+        title,
         f"{stack}{held}; {facts}; {_size(state.nbytes)}",
         _fill_bars(counts, state.rows.slots),
         _leaf_table(state, copies=math.prod(state.stack_shape)),

@@ -5,7 +5,7 @@ from jaxreplay.episodes.schema import summary
 from jaxreplay.episodes.state import State
 
 
-def state_text(state: State) -> str:
+def state_text(state: State, title: str = "State") -> str:
     counts, facts = counts_of(state), settings_of(state)
     if not isinstance(counts, str):
         stack = {"stack": state.stack_shape} if state.stack_shape else {}
@@ -14,4 +14,4 @@ def state_text(state: State) -> str:
     words = [counts] if isinstance(counts, str) else []
     lines = [", ".join(words + [f"{name}={value}" for name, value in facts.items()])]
     lines += [f"{name}={summary(tree)}" for name, tree in stored_fields(state).items()]
-    return "State(\n" + "".join(f"  {line},\n" for line in lines) + ")"
+    return f"{title}(\n" + "".join(f"  {line},\n" for line in lines) + ")"

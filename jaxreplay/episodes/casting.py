@@ -1,5 +1,6 @@
 """Which dtype conversions happen on the way in: the harmless ones, and no others."""
 
+import functools
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jaxreplay.pytrees import is_concrete
 # Each kind can express the ones before it.
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(len(_KINDS))
+_EVERYDAY_DTYPES = frozenset(map(np.dtype, (bool, np.int32, np.float32)))
 
 
 class _Scalar(np.ndarray):
@@ -31,7 +33,7 @@ def as_array(name: str, value: Any) -> Any:
         return jnp.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array: {error}") from None
-    if array.dtype != bool and not jnp.issubdtype(array.dtype, jnp.number):
+    if _kind(array.dtype) > _COMPLEX:
         raise TypeError(
             f"{name} must be a number or an array of numbers, got {type(value).__name__} "
             f"({value!r:.60}). Convert it, or register its class as a pytree."
@@ -70,14 +72,21 @@ def cast(name: str, array: Any, dtype: Any, mask: Any = None, *, any_number: boo
 
 def _is_known(array: Any) -> bool:
     """Whether this process can look at all the values."""
-    return is_concrete(array) and getattr(array, "is_fully_addressable", True)
+    return isinstance(array, np.ndarray) or (is_concrete(array) and array.is_fully_addressable)
 
 
+def is_real(dtype: Any) -> bool:
+    return _kind(dtype) <= _FLOAT
+
+
+@functools.cache
 def _kind(dtype: Any) -> int:
     return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), len(_KINDS))
 
 
 def _cast_values(name: str, values: np.ndarray, dtype: Any, mask: Any, *, may_round: bool) -> Any:
+    if (converted := _cast_quickly(values, dtype, may_round)) is not None:
+        return converted
     with np.errstate(over="ignore", invalid="ignore"):
         converted = values.astype(dtype)
         if may_round:
@@ -94,3 +103,16 @@ def _cast_values(name: str, values: np.ndarray, dtype: Any, mask: Any, *, may_ro
         remedy = "Use 0 or 1." if dtype == np.bool_ else widen
         raise ValueError(f"{name} is stored as {dtype}, which cannot hold {lost[0]}. {remedy}")
     return converted
+
+
+def _cast_quickly(values: np.ndarray, dtype: Any, may_round: bool) -> np.ndarray | None:
+    """For what envs give at every step, such as float64 and int64. None if in any doubt."""
+    if values.dtype.kind not in "bif" or dtype not in _EVERYDAY_DTYPES:
+        return None
+    try:
+        with np.errstate(over="raise", invalid="raise"):
+            converted = values.astype(dtype)
+            kept = may_round or converted.astype(values.dtype).tobytes() == values.tobytes()
+    except FloatingPointError:
+        return None
+    return converted if kept else None

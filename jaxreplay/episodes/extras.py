@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxreplay.episodes.index import Index, Place, check_index
 from jaxreplay.episodes.state import State, check_state
-from jaxreplay.episodes.writing import write
+from jaxreplay.episodes.writing import Write, write
 from jaxreplay.pytrees import PyTree
 
 
@@ -33,9 +33,13 @@ def update_extras(
     0.5
     """
     check_state(state)
+    return write(state, extras_write(state, index, extras, mask), donate)
+
+
+def extras_write(state: State, index: Index, extras: PyTree, mask: Any) -> Write:
     check_index(index)
     leaves, mask = state.schema.conform_extras(extras, mask, index.shape)
-    return write(_update, state, (index, leaves, mask), donate)
+    return Write(_update, (index, leaves, mask))
 
 
 def _update(state: State, index: Index, leaves: list[Array | None], mask: Array | None) -> State:

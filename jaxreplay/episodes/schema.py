@@ -75,8 +75,19 @@ class Schema:
     def _paths(self) -> list[str]:
         return list(_by_path(self.example))
 
+    @functools.cached_property
+    def _step_leaves(self) -> list[tuple[tuple[int, ...], Any]]:
+        """The shape and dtype of each leaf of one step of all envs."""
+        return [((*self.axes.values(), *leaf.shape), leaf.dtype) for leaf in self.leaves]
+
     def conform(self, steps: Any, mask: Any, *, timed: bool) -> tuple[Any, Any]:
-        """Checks and casts `steps` and `mask`. This runs before any state is donated."""
+        """Checks, casts and copies `steps` and `mask`. This runs before any state is donated."""
+        arrays, mask = self.conform_leaves(steps, mask, timed=timed)
+        return self.treedef.unflatten(arrays), mask
+
+    def conform_leaves(
+        self, steps: Any, mask: Any, *, timed: bool, copy: bool = True
+    ) -> tuple[list[Any], Any]:
         name = ("item" if self.holds_items else "step") + "s" * timed
         if not self.holds_items:
             check_type(name, steps, Step, _STEP_REMEDY)
@@ -86,12 +97,16 @@ class Schema:
             raise ValueError(self._structure_message(name, steps)) from None
         axes = {"time": self._time(name, values), **self.axes} if timed else self.axes
         mask = conform_mask(mask, axes)
-        arrays = []
-        for path, leaf, value in zip(self._paths, self.leaves, values, strict=True):
+        for i, value in enumerate(values):
+            fits = type(value) is np.ndarray and (value.shape, value.dtype) == self._step_leaves[i]
+            if fits and not timed:
+                values[i] = value.copy() if copy else value
+                continue
+            path, leaf = self._paths[i], self.leaves[i]
             array = _with_shape(name + path, value, axes, leaf.shape)
             any_number = path[1:] in _NUMERIC_FIELDS and not self.holds_items
-            arrays.append(cast(name + path, array, leaf.dtype, mask, any_number=any_number))
-        return self.treedef.unflatten(arrays), mask
+            values[i] = cast(name + path, array, leaf.dtype, mask, any_number=any_number)
+        return values, mask
 
     def conform_extras(
         self, extras: PyTree, mask: Any, shape: tuple[int, ...]
@@ -126,7 +141,7 @@ class Schema:
             )
         return came[0]
 
-    @property
+    @functools.cached_property
     def axes(self) -> dict[str, int]:
         """The leading axes of one step of all envs."""
         return {} if self.num_envs is None else {"num_envs": self.num_envs}

@@ -268,12 +268,13 @@ def check_state(state: State, *, may_be_stack: bool = False) -> None:
         "state",
         state,
         State,
-        "Pass what init or the latest write returned, or a Recorder's .state.",
+        "Pass what init or the latest write returned. A Buffer has methods of its own, and lends "
+        "its state with borrow().",
     )
     if state.is_donated:
         raise ValueError(
             "state was donated to an earlier call. Use the state that call returned; with a "
-            "Recorder, read its .state again or keep a snapshot()."
+            "Buffer or a Recorder, borrow its state again or keep a snapshot()."
         )
     if state.stack_shape and not may_be_stack:
         raise ValueError(

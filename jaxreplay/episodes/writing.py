@@ -5,12 +5,13 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxreplay._src.base.devices import beside_state
 from jaxreplay.episodes.append import append_rows, append_steps
 from jaxreplay.episodes.masses import after_write
 from jaxreplay.episodes.schema import Schema, conform_mask
@@ -22,6 +23,17 @@ from jaxreplay.storage.gather import true_after
 
 _LARGE_STATE_BYTES = 2**24
 _warned_about: set[tuple[Schema, int]] = set()
+
+
+class Write(NamedTuple):
+    """The call `update(state, *arguments)`, whose arguments have been checked.
+
+    Each shard gets its envs' part of the arguments, or without an `env_axis` all of them.
+    """
+
+    update: Callable[..., State]
+    arguments: tuple[Any, ...]
+    env_axis: int | None = None
 
 
 def add(state: State, step: Step | PyTree, *, mask: Any = None, donate: bool = False) -> State:
@@ -39,21 +51,34 @@ def add(state: State, step: Step | PyTree, *, mask: Any = None, donate: bool = F
     """
     check_state(state)
     state.check_takes_steps()
-    return write(_append, state, state.schema.conform(step, mask, timed=False), donate, env_axis=0)
+    return write(state, step_write(*state.schema.conform(step, mask, timed=False)), donate)
 
 
 def extend(state: State, steps: Step | PyTree, *, mask: Any = None, donate: bool = False) -> State:
     """Equals one `add` for each entry of a leading time axis, on `steps` and on `mask`."""
     check_state(state)
-    state.check_takes_steps()
-    return write(_append, state, state.schema.conform(steps, mask, timed=True), donate, env_axis=1)
+    return write(state, steps_write(state, steps, mask), donate)
 
 
 def end_episode(state: State, mask: Any = None, *, donate: bool = False) -> State:
     """Closes the open episode of every env, or of those in `mask`, as truncated."""
     check_state(state)
+    return write(state, ending_write(state, mask), donate)
+
+
+def step_write(step: Any, mask: Any) -> Write:
+    """For a step and a mask that conform to the schema."""
+    return Write(_append, (step, mask), env_axis=0)
+
+
+def steps_write(state: State, steps: Any, mask: Any) -> Write:
+    state.check_takes_steps()
+    return Write(_append, state.schema.conform(steps, mask, timed=True), env_axis=1)
+
+
+def ending_write(state: State, mask: Any) -> Write:
     state.check_has_episodes()
-    return write(_close, state, (conform_mask(mask, state.schema.axes),), donate, env_axis=0)
+    return Write(_close, (conform_mask(mask, state.schema.axes),), env_axis=0)
 
 
 def _append(state: State, steps: Any, mask: Array | None) -> State:
@@ -87,21 +112,11 @@ def _compiled(
     def on_shards(state: State, *arguments: Any) -> State:
         return state.shards.write(update, state, *arguments, axis=env_axis)
 
-    return jax.jit(on_shards, donate_argnums=0 if donate else ())
+    return beside_state(jax.jit(on_shards, donate_argnums=0 if donate else ()))
 
 
-def write(
-    update: Callable[..., State],
-    state: State,
-    arguments: tuple[Any, ...],
-    donate: bool,
-    env_axis: int | None = None,
-) -> State:
-    """Runs `update(state, *arguments)` compiled. The arguments must have been checked.
-
-    Each shard gets its envs' part of the arguments, or without an `env_axis` all of them.
-    """
-    updated = _compiled(update, donate, env_axis)(state, *arguments)
+def write(state: State, checked: Write, donate: bool = False) -> State:
+    updated = _compiled(checked.update, donate, checked.env_axis)(state, *checked.arguments)
     if not donate and is_concrete(updated.cursor) and state.nbytes > _LARGE_STATE_BYTES:
         buffer = (state.schema, state.capacity)
         if buffer not in _warned_about:

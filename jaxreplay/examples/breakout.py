@@ -12,7 +12,6 @@ from jaxreplay.optional import require
 ENVS = 4
 STEPS = 10_000  # of each env, so that the buffer wraps
 CAPACITY = 25_000
-MEAN_EPISODE_LENGTH = 100  # random play lasts longer
 BATCHES, BATCH_SIZE = 40, 256
 VIEW = jrp.Transitions(frame_stack=4, padding="zeros")
 
@@ -29,28 +28,29 @@ def main(argv: list[str] | None = None) -> None:
     atari = require("ale_py.vector_env", extra="atari").AtariVectorEnv("breakout", ENVS)
     from jaxreplay.gymnasium import Recorder
 
-    env = Recorder(atari, CAPACITY, frame_axis=0, mean_episode_length=MEAN_EPISODE_LENGTH)
+    # Random play lasts longer than 100 steps.
+    env = Recorder(atari, CAPACITY, frame_axis=0, mean_episode_length=100, seed=args.seed)
     atari.action_space.seed(args.seed)
     seen: list[list[bytes]] = [[] for _ in range(ENVS)]
     obs, _ = env.reset(seed=args.seed)
-    ended, episodes = np.zeros(ENVS, bool), 0
+    ended = np.zeros(ENVS, bool)
     for _ in range(STEPS):
         next_obs, _, terminated, truncated, _ = env.step(atari.action_space.sample())
         for i in np.flatnonzero(~ended):
             seen[i].append(digest(obs[i], next_obs[i]))
         obs, ended = next_obs, terminated | truncated
-        episodes += ended.sum()
     atari.close()
 
     equal = 0
-    for key in jax.random.split(jax.random.key(args.seed), BATCHES):
-        batch = jax.device_get(jrp.sample(env.state, key, BATCH_SIZE, VIEW))
+    for _ in range(BATCHES):
+        batch = jax.device_get(env.buffer.sample(BATCH_SIZE, VIEW))
         rows = zip(batch.index.env, batch.index.serial, batch.obs, batch.next_obs, strict=True)
         equal += sum(seen[i][serial - 1] == digest(*stacks) for i, serial, *stacks in rows)
 
-    held, drawn = int(jrp.size(env.state)), BATCHES * BATCH_SIZE
-    print(f"{sum(map(len, seen)):,} transitions played, {episodes} episodes finished")
-    print(f"{held:,} held in {env.state.nbytes / 1e6:,.0f} MB")
+    held, drawn = len(env.buffer), BATCHES * BATCH_SIZE
+    print(
+        f"{held:,} of {sum(map(len, seen)):,} transitions held in {env.buffer.nbytes / 1e6:,.0f} MB"
+    )
     print(f"as pairs of stacks they would take {held * 2 * obs[0].nbytes / 1e6:,.0f} MB")
     print(f"{equal:,} of {drawn:,} drawn pairs of stacks equal what the actor saw")
     if equal < drawn:

@@ -16,10 +16,10 @@ from jaxreplay.examples import mlp
 from jaxreplay.examples.mlp import Network, Params
 from jaxreplay.optional import require
 
-UPDATES = 40  # after each episode
-BATCH_SIZE = 256
+BATCHES = (40, 256)  # how many after each episode, and their size
 HIDDEN = 64
 GAMMA = 0.98
+VIEW = jrp.Transitions(gamma=GAMMA)
 RANDOM_ACTIONS = 0.3
 NOISE = 0.2
 EPISODES_PER_REPORT = 20
@@ -68,10 +68,8 @@ def learn(agent: Agent, batch: jrp.TransitionBatch) -> tuple[Agent, None]:
 
 
 @jax.jit
-def train(agent: Agent, buffer: jrp.State, key: Array, hindsight: jrp.Hindsight) -> Agent:
-    sample_key, goal_key = jax.random.split(key)
-    batches = jrp.sample(buffer, sample_key, (UPDATES, BATCH_SIZE), jrp.Transitions(gamma=GAMMA))
-    agent, _ = jax.lax.scan(learn, agent, jrp.relabel(buffer, goal_key, batches, hindsight))
+def train(agent: Agent, batches: jrp.TransitionBatch) -> Agent:
+    agent, _ = jax.lax.scan(learn, agent, batches)
     return Agent(*(network.move_target(0.05) for network in agent))
 
 
@@ -101,24 +99,24 @@ def main(argv: list[str] | None = None) -> None:
 
     from jaxreplay.gymnasium import Recorder
 
-    env = Recorder(gymnasium.make("FetchReach-v4"), capacity=100_000)
+    env = Recorder(gymnasium.make("FetchReach-v4"), capacity=100_000, seed=args.seed)
     test_env = gymnasium.make("FetchReach-v4")
     reward = jrp.goals.DistanceReward(test_env.get_wrapper_attr("distance_threshold"))
     hindsight = jrp.Hindsight(reward, probability=0 if args.no_hindsight else 0.8)
 
     rng = np.random.default_rng(args.seed)
-    actor_key, critic_key, key = jax.random.split(jax.random.key(args.seed), 3)
+    actor_key, critic_key = jax.random.split(jax.random.key(args.seed))
     agent = Agent(
         Network.init(actor_key, FEATURES, HIDDEN, HIDDEN, ACTIONS),
         Network.init(critic_key, FEATURES + ACTIONS, HIDDEN, HIDDEN, 1),
     )
     for episode in range(1, REPORTS * EPISODES_PER_REPORT + 1):
         play(env, functools.partial(explore, rng, agent.actor.params), int(rng.integers(2**31)))
-        agent = train(agent, env.state, jax.random.fold_in(key, episode), hindsight)
+        agent = train(agent, env.buffer.sample(BATCHES, VIEW, hindsight=hindsight))
         if episode % EPISODES_PER_REPORT == 0:
             greedy = functools.partial(policy, agent.actor.params)
             rate = np.mean([play(test_env, greedy, seed) for seed in range(TEST_EPISODES)])
-            print(f"{jrp.size(env.state):6,} steps  success rate {rate:.2f}", flush=True)
+            print(f"{len(env.buffer):6,} steps  success rate {rate:.2f}", flush=True)
             if rate >= SOLVED:
                 break
 

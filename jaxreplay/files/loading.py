@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
+from jaxreplay._src.base.devices import created_on, home_of
 from jaxreplay.episodes.records import Cursor, tag_of
 from jaxreplay.episodes.state import State
 from jaxreplay.files.manifest import read_manifest
@@ -33,19 +34,28 @@ from jaxreplay.storage.sum_tree import SumTree
 _Read = Callable[[Block], np.ndarray]
 
 
-def load(path: Path, *, like: Any = None, sharding: NamedSharding | None = None) -> State:
+def load(
+    path: Path, *, like: Any = None, sharding: NamedSharding | None = None, device: Any = None
+) -> State:
     """Reads what `save` wrote. The same key then gives the same batch as before.
 
     Args:
         like: The example given to `init`, or a state made from it. It is needed only for
             containers other than dicts, tuples and lists.
-        sharding: As for `init`, whatever the saved state's was; by default that of a state given
-            as `like`. Every process must call `load`.
+        sharding, device: As for `init`, whatever the saved state's were; by default those of a
+            state given as `like`. With a sharding, every process must call `load`.
     """
-    if sharding is None and isinstance(like, State):
+    if sharding is None and device is None and isinstance(like, State):
         sharding = like.sharding
-    with open_npz(path) as arrays:
-        return _Loader(str(path), arrays, read_manifest(str(path), arrays, like, sharding)).state()
+        if sharding is None and (home := home_of(like)) and home.num_devices == 1:
+            (device,) = home.device_set
+
+    def read() -> State:
+        with open_npz(path) as arrays:
+            empty = read_manifest(str(path), arrays, like, sharding)
+            return _Loader(str(path), arrays, empty).state()
+
+    return created_on(device, sharding, read)
 
 
 class _Loader:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxreplay._src.base.devices import beside_state
 from jaxreplay.arguments import check_key, positive_int
 from jaxreplay.episodes.index import Index, Place, check_index
 from jaxreplay.episodes.reader import Reader
@@ -28,6 +29,7 @@ def newest_episode(state: State, max_length: int) -> Index:
     return _newest_episode(state, positive_int("max_length", max_length))
 
 
+@beside_state
 @functools.partial(jax.jit, static_argnames="max_length")
 def _newest_episode(state: State, max_length: int) -> Index:
     def in_env(state: State, env: Array) -> Index:
@@ -62,6 +64,7 @@ def with_relabeled_copies(
     return _with_copies(state, key, index, hindsight, positive_int("copies", copies))
 
 
+@beside_state
 @functools.partial(jax.jit, static_argnames="copies")
 def _with_copies(
     state: State, key: Array, index: Index, hindsight: Hindsight, copies: int

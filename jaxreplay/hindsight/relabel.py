@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import randomness
+from jaxreplay._src.base.devices import beside_state
 from jaxreplay.arguments import check_key, check_type
 from jaxreplay.episodes.eligibility import eligible
 from jaxreplay.episodes.index import Place, map_index
@@ -45,6 +46,7 @@ def relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> Ba
     return _relabel(state, key, batch, hindsight)
 
 
+@beside_state
 @jax.jit
 def _relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> BatchT:
     shape = batch.index.shape

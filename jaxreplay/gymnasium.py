@@ -4,6 +4,6 @@ from jaxreplay.optional import require
 
 require("gymnasium", extra="gymnasium")
 
-from jaxreplay.gymnasium.recorder import Recorder  # noqa: E402
+from jaxreplay._src.host.gymnasium.recorder import Recorder  # noqa: E402
 
 __all__ = ["Recorder"]

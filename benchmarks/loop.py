@@ -1,0 +1,226 @@
+"""Times a `Buffer` and a `Recorder` in a Python loop, beside cpprb and Stable-Baselines3."""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+from host_peers import HostBuffer, baselines_buffer, cpprb_buffer
+from jax import Array
+from ours import HINDSIGHT
+from report import fastest_peer
+from timing import Contender, host_steps, race
+from workloads import BETA, EPISODE_LENGTH, GAMMA, Workload
+
+import jaxreplay as jrp
+from jaxreplay.gymnasium import Recorder
+
+FRAMES, FEATURES = 4, 17
+VECTORS = Workload("python", capacity=2**18)
+ATARI = Workload("python", capacity=2**15, batch_size=32, obs="84x84")
+
+
+@jax.jit
+def learn(params: Array, batch: Any) -> tuple[Array, Array]:
+    """One step of linear Q-learning on a few entries of each observation."""
+
+    def values(params: Array, obs: Any) -> Array:
+        flat = jnp.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)])
+        return flat[:, :: flat.shape[1] // FEATURES][:, :FEATURES] / 255 @ params
+
+    def loss(params: Array) -> tuple[Array, Array]:
+        errors = (values(params, batch.obs) * batch.action / 255).sum(-1) - target
+        return jnp.mean((1 if batch.weight is None else batch.weight) * errors**2), errors
+
+    future = GAMMA * (1.0 - batch.terminated.ravel()) * values(params, batch.next_obs).max(-1)
+    target = batch.reward.ravel() + future
+    gradient, errors = jax.grad(loss, has_aux=True)(params)
+    return params - 1e-6 * gradient, errors
+
+
+def env_steps(work: Workload) -> list[jrp.Step]:
+    """Steps that repeat without a seam, with pixels in stacks as an Atari env gives them."""
+    steps = host_steps(work)
+    if work.obs != ATARI.obs:
+        return steps
+    stacks = [np.stack([steps[t - i].obs for i in reversed(range(FRAMES))], 1) for t in range(8)]
+    return [
+        dataclasses.replace(step, obs=stacks[t % 8], next_obs=stacks[(t + 1) % 8])
+        for t, step in enumerate(steps)
+    ]
+
+
+def first_env(step: jrp.Step) -> jrp.Step:
+    return jax.tree.map(lambda leaf: leaf[0], step)
+
+
+def ours(work: Workload, device: Any, ahead: bool) -> HostBuffer:
+    options: dict[str, Any] = {"priority": jrp.Priority() if work.prioritized else None}
+    if device is not None:
+        options |= {"device": device, "batch_sharding": jax.devices()[0]}
+    view, has_frames = work.view, work.obs == ATARI.obs
+    if has_frames:
+        view = dataclasses.replace(view, frame_stack=FRAMES)
+        options["mean_episode_length"] = EPISODE_LENGTH
+    buffer = jrp.Buffer(work.example(), work.capacity, num_envs=work.envs, **options)
+    settings = {"beta": BETA, "hindsight": HINDSIGHT if work.hindsight else None}
+    draw = functools.partial(buffer.sample, work.batch_size, view, **settings)
+    if ahead:
+        draw = buffer.batches(work.batch_size, view, **settings).__next__
+
+    def add_newest_frames(step: jrp.Step) -> None:
+        buffer.add(dataclasses.replace(step, obs=step.obs[:, -1], next_obs=step.next_obs[:, -1]))
+
+    def sample() -> tuple[Any, Any]:
+        batch = draw()
+        return batch, batch.index
+
+    update = buffer.update_priorities if work.prioritized else None
+    return HostBuffer(add_newest_frames if has_frames else buffer.add, sample, update)
+
+
+def peers(work: Workload, steps: list[jrp.Step]) -> Iterator[tuple[str, HostBuffer, list[Any]]]:
+    if work.hindsight or work.view.n_steps > 1:
+        yield "Stable-Baselines3", baselines_buffer(work, first_env(steps[0])), steps
+        return
+    yield "cpprb", cpprb_buffer(work, first_env(steps[0])), steps
+    if work.obs == ATARI.obs and work.envs == 1:
+        # For one env it can store each frame once, if frames are the last axis.
+        last = functools.partial(
+            jax.tree.map, lambda x: np.moveaxis(x, 1, -1) if x.ndim == 4 else x
+        )
+        steps = [jax.tree.map(np.ascontiguousarray, last(step)) for step in steps]
+        buffer = cpprb_buffer(work, first_env(steps[0]), next_of="obs", stack_compress="obs")
+        yield "cpprb, compressed", buffer, steps
+
+
+def timed(cycle: Callable[[], Any], finish: Callable[[], Any]) -> Contender:
+    def run(cycles: int) -> float:
+        started = time.perf_counter()
+        for _ in range(cycles):
+            cycle()
+        finish()
+        return time.perf_counter() - started
+
+    for _ in range(20):
+        cycle()
+    return Contender(run, megabytes=0)
+
+
+def filled(work: Workload, add: Callable[[jrp.Step], Any], steps: list[Any]) -> Iterator[Any]:
+    """Fills a buffer, and gives the steps that follow."""
+    stream = itertools.cycle(steps)
+    for step in itertools.islice(stream, work.capacity // work.envs + 1):
+        add(step)
+    return stream
+
+
+def training(work: Workload, buffer: HostBuffer, steps: list[Any]) -> Contender:
+    stream, params = filled(work, buffer.add, steps), jnp.zeros((FEATURES, 6))
+
+    def cycle() -> None:
+        nonlocal params
+        buffer.add(next(stream))
+        batch, index = buffer.sample()
+        params, errors = learn(params, batch)
+        if buffer.update:
+            buffer.update(index, errors)
+
+    return timed(cycle, lambda: params.block_until_ready())
+
+
+def learning_cell(work: Workload, device: Any, ahead: bool = False) -> dict[str, Contender]:
+    steps = env_steps(work)
+    contenders = {"jaxreplay": training(work, ours(work, device, ahead), steps)}
+    return contenders | {name: training(work, *peer) for name, *peer in peers(work, steps)}
+
+
+class Replay(gymnasium.vector.VectorEnv):
+    """An env that costs next to nothing. Its episodes never end."""
+
+    def __init__(self, work: Workload) -> None:
+        self.metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP}
+        steps, self.num_envs, no = env_steps(work)[:8], work.envs, np.zeros(work.envs, bool)
+        results = [(step.next_obs, step.reward, no, no, {}) for step in steps]
+        self._first = np.zeros_like(steps[0].obs)
+        start = []
+        if work.obs == ATARI.obs:
+            # The first stacks begin with padding.
+            for t, (obs, *others) in enumerate(results):
+                is_frame = np.arange(FRAMES) >= FRAMES - 1 - t
+                start.append((obs * is_frame[:, None, None], *others))
+        self._results = itertools.chain(start, itertools.cycle(results))
+        self.single_observation_space, self.single_action_space = (
+            gymnasium.spaces.Box(0, 255, leaf.shape[1:], leaf.dtype)
+            for leaf in (steps[0].obs, steps[0].action)
+        )
+
+    def reset(self, **_: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        return self._first, {}
+
+    def step(self, action: np.ndarray) -> tuple[Any, ...]:
+        return next(self._results)
+
+
+def recording_cell(work: Workload, device: Any) -> dict[str, Contender]:
+    steps, options = env_steps(work), {}
+    if work.obs == ATARI.obs:
+        options = {"frame_axis": 0, "mean_episode_length": EPISODE_LENGTH}
+    env = Recorder(Replay(work), work.capacity, device=device, **options)
+    env.reset()
+    filled(work, lambda step: env.step(step.action), steps)
+    step = functools.partial(env.step, steps[0].action)
+    contenders = {"jaxreplay": timed(step, env.buffer.__len__)}
+    for name, buffer, their_steps in peers(work, steps):
+        stream = filled(work, buffer.add, their_steps)
+        contenders[name] = timed(lambda b=buffer, s=stream: b.add(next(s)), lambda: None)
+    return contenders
+
+
+def cells(device: Any) -> Iterator[tuple[str, Callable[[], dict[str, Contender]]]]:
+    for (data, sizes), envs in itertools.product([("vectors", VECTORS), ("Atari", ATARI)], (1, 64)):
+        work = functools.partial(dataclasses.replace, sizes, envs=envs)
+        cycles = {
+            "`sample`": (learning_cell, work()),
+            "`batches`": (learning_cell, work(), True),
+            "prioritized": (learning_cell, work(prioritized=True)),
+            "3 steps": (learning_cell, work(view=jrp.Transitions(3, GAMMA))),
+            "`Recorder.step` alone": (recording_cell, work()),
+        }
+        if sizes is VECTORS:
+            cycles["hindsight"] = learning_cell, work(obs="goals", hindsight=True)
+        for cycle, (cell, workload, *ahead) in cycles.items():
+            name = f"{cycle}, {data}, {envs} env{'s' * (envs > 1)}"
+            yield name, functools.partial(cell, workload, device, *ahead)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", default=[""], help="parts of the names of cells to run")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument(
+        "--host-memory", action="store_true", help="beside an accelerator, keep the buffer off it"
+    )
+    args = parser.parse_args()
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
+    print("| Cycle | µs | Fastest peer | µs | Speed-up |\n|---|---|---|---|---|")
+    for name, contenders in cells(jax.devices("cpu")[0] if args.host_memory else None):
+        if not any(part in name for part in args.only):
+            continue
+        times = race(contenders(), args.rounds)
+        peer, ratios = fastest_peer({who: {"microseconds": t} for who, t in times.items()})
+        low, middle, high = np.percentile(ratios, [25, 50, 75])
+        mine, theirs = (f"{np.median(times[who]):.0f}" for who in ("jaxreplay", peer))
+        speed_up = f"**{middle:.2f}** ({low:.2f} to {high:.2f})"
+        print(f"| {name} | {mine} | {peer} | {theirs} | {speed_up} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Keeps a state on the device that it was made on, and brings its inputs there."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from jaxreplay.pytrees import PyTree, is_concrete
+
+T = TypeVar("T")
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+
+def created_on(device: Any, sharding: Any, create: Callable[[], T]) -> T:
+    """`create()`, committed to `device`, or to the one that `jax.default_device` has chosen."""
+    if device is not None and sharding is not None:
+        raise ValueError("Pass device or sharding, not both. A sharding names its own devices.")
+    if device is not None and not isinstance(device, jax.Device):
+        raise TypeError(
+            f'device must be one JAX device, such as jax.devices("cpu")[0], got {device!r}. To '
+            "split a buffer over several, pass sharding."
+        )
+    device = device or jax.default_device.value
+    if device is None or sharding is not None:
+        return create()
+    if isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    with jax.default_device(device):
+        created = create()
+    # JAX moves an array that is not committed to wherever the next call runs.
+    return jax.device_put(created, device) if is_concrete(created) else created
+
+
+def home_of(state: Any) -> Sharding | None:
+    """The sharding of a state that is tied to its devices; None if it is free to move or traced."""
+    leaf = state.cursor.size
+    is_known = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    return leaf.sharding if is_known and leaf.committed else None
+
+
+def brought_to(home: Sharding, inputs: T) -> T:
+    """`inputs`, with each array that lives on other devices copied to all of `home`'s."""
+    devices = home.device_set
+
+    def is_away(leaf: PyTree) -> bool:
+        is_known = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        return is_known and leaf.sharding.device_set != devices
+
+    if not any(map(is_away, jax.tree.leaves(inputs))):
+        return inputs
+    if isinstance(home, NamedSharding):
+        home = home.update(spec=PartitionSpec())
+    return jax.tree.map(lambda x: jax.device_put(x, home) if is_away(x) else x, inputs)
+
+
+def beside_state(compiled: FunctionT) -> FunctionT:
+    """Makes a jitted `compiled(state, *inputs)` take inputs from anywhere."""
+
+    @functools.wraps(compiled)
+    def call(state: Any, *inputs: Any, **settings: Any) -> Any:
+        if (home := home_of(state)) is None:
+            return compiled(state, *inputs, **settings)
+        with jax.transfer_guard_host_to_device("allow"):
+            return compiled(state, *brought_to(home, inputs), **settings)
+
+    wrapped: Any = call
+    return wrapped

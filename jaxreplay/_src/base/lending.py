@@ -1,0 +1,29 @@
+"""Lets functions that only look at a state take a `Buffer` in its place."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, runtime_checkable
+
+P = ParamSpec("P")
+StateT = TypeVar("StateT")
+T = TypeVar("T")
+
+
+@runtime_checkable
+class Lender(Protocol):
+    def borrow(self) -> AbstractContextManager[Any]: ...
+
+
+def takes_buffer(
+    function: Callable[Concatenate[StateT, P], T],
+) -> Callable[Concatenate[StateT | Lender, P], T]:
+    @functools.wraps(function)
+    def call(state: Any, *arguments: Any, **options: Any) -> T:
+        if not isinstance(state, Lender):
+            return function(state, *arguments, **options)
+        with state.borrow() as borrowed:
+            return function(borrowed, *arguments, **options)
+
+    wrapped: Any = call
+    return wrapped

@@ -1,0 +1,1 @@
+"""The shell around the pure functions, for loops that run in Python."""

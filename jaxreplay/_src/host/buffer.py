@@ -1,0 +1,333 @@
+"""The pure functions, behind methods that suit a loop in Python."""
+
+import contextlib
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Sharding
+
+from jaxreplay._src.host.batches import Batches
+from jaxreplay._src.host.keeper import Keeper, traced_error
+from jaxreplay._src.host.staging import Staging
+from jaxreplay.arguments import check_key, check_type, positive_int
+from jaxreplay.creation import init, init_items
+from jaxreplay.episodes.extras import extras_write
+from jaxreplay.episodes.index import Index
+from jaxreplay.episodes.schema import summary
+from jaxreplay.episodes.state import State, check_state, size
+from jaxreplay.files.loading import load
+from jaxreplay.files.saving import save
+from jaxreplay.npz import Path
+from jaxreplay.priorities import priorities_write
+from jaxreplay.pytrees import PyTree, is_concrete
+from jaxreplay.sampling import (
+    BatchSize,
+    Request,
+    can_sample,
+    falls_short,
+    fulfil,
+    request_for,
+    shortage,
+    stays_possible,
+)
+from jaxreplay.step import Step
+from jaxreplay.views.base import BatchT, View
+
+T = TypeVar("T")
+
+
+class Buffer:
+    """A replay buffer for a Python loop: one state, updated in place, and a stream of keys.
+
+    Each result equals that of the same pure calls in the same order. A write is checked and copied
+    at once, waits on the host, and goes in with the next read, in the same compiled call. Any
+    thread may call any method, and no interrupt or exception loses the buffer or half a write.
+
+    Args:
+        example: One `Step` of one env, as for `init`; or any other pytree, for plain items.
+        capacity: In transitions, all envs together.
+        seed: Draw number `n` uses `jax.random.fold_in(jax.random.key(seed), n)`.
+        batch_sharding: A device or a sharding, where batches arrive; by default the state's.
+        options: For `init`, such as `num_envs`, `priority` and `device`.
+
+    >>> import jaxreplay as jrp
+    >>> step = jrp.Step(obs=0.0, action=1, reward=1.0, next_obs=0.5, terminated=0, truncated=0)
+    >>> buffer = jrp.Buffer(step, capacity=10)
+    >>> buffer.add(step)
+    >>> len(buffer), buffer.sample(2).next_obs.tolist()
+    (1, [0.5, 0.5])
+    """
+
+    def __init__(
+        self,
+        example: Step | PyTree,
+        capacity: int,
+        *,
+        seed: int = 0,
+        batch_sharding: Any = None,
+        **options: Any,
+    ) -> None:
+        create: Any = init if isinstance(example, Step) else init_items
+        self._start(create(example, capacity, **options), seed, batch_sharding)
+
+    @classmethod
+    def from_state(cls, state: State, *, seed: int = 0, batch_sharding: Any = None) -> Self:
+        """A buffer that takes over `state`, such as an importer's, and consumes it with no copy."""
+        check_state(state)
+        if not is_concrete(state):
+            raise traced_error()
+        buffer = cls.__new__(cls)
+        buffer._start(state, seed, batch_sharding)
+        return buffer
+
+    @classmethod
+    def load(cls, path: Path, *, seed: int = 0, batch_sharding: Any = None, **options: Any) -> Self:
+        """A buffer from a file that `save` wrote. The `options` are those of `jaxreplay.load`."""
+        return cls.from_state(load(path, **options), seed=seed, batch_sharding=batch_sharding)
+
+    def _start(self, state: State, seed: int, batch_sharding: Any) -> None:
+        if not isinstance(batch_sharding, jax.Device | Sharding | None):
+            raise TypeError(
+                f"batch_sharding must be a JAX device or a sharding, got {batch_sharding!r}."
+            )
+        if not isinstance(seed, int | np.integer):
+            raise TypeError(f"seed must be an int, got {seed!r}. Give a PRNG key to sample.")
+        self._keeper, self._batch_sharding = Keeper(state, seed), batch_sharding
+        self._staging = Staging(self._keeper)
+        # Draws that have once been possible, and whether that lasts. Checking takes a wait.
+        self._lasting: dict[Any, bool] = {}
+
+    def _replace_state(self, state: State) -> None:
+        """For a `Recorder`, whose `state` can be assigned."""
+        check_state(state)
+        if not is_concrete(state):
+            raise traced_error()
+        old = self._keeper.state
+        if state.num_envs != old.num_envs:
+            raise ValueError(
+                f"state must have this env's num_envs={old.num_envs}, got {state.num_envs}. A "
+                "dataset importer takes num_envs too."
+            )
+        if state.schema != old.schema:
+            raise ValueError(
+                f"state must hold this env's steps, {summary(old.schema.example)}, got "
+                f"{summary(state.schema.example)}. Use one with the same spaces and frame_axis."
+            )
+        state.check_takes_steps()
+        if old.priorities and not state.priorities:
+            raise ValueError(
+                "This Recorder has priorities, but state has none, so they would stop working. "
+                "Make or import the state with priority=, or the Recorder without it."
+            )
+        self._lasting.clear()
+        self._keeper.replace(state)
+
+    @property
+    def capacity(self) -> int:
+        return self._keeper.state.capacity
+
+    @property
+    def num_envs(self) -> int | None:
+        return self._keeper.state.num_envs
+
+    @property
+    def nbytes(self) -> int:
+        return self._keeper.state.nbytes
+
+    def add(self, step: Step | PyTree, *, mask: Any = None) -> None:
+        """Appends one step to each env, or to those in `mask`. Its arrays may be reused at once."""
+        self._staging.add(step, mask)
+
+    def extend(self, steps: Step | PyTree, *, mask: Any = None) -> None:
+        """Equals one `add` for each entry of a leading time axis, on `steps` and on `mask`."""
+        self._staging.extend(steps, mask)
+
+    def end_episode(self, mask: Any = None) -> None:
+        """Closes the open episode of every env, or of those in `mask`, as truncated."""
+        self._staging.end_episode(mask)
+
+    def update_priorities(self, index: Index, errors: Any, *, mask: Any = None) -> None:
+        """Sets the mass of each transition of `index` from its error, if there are priorities."""
+        checked = priorities_write(index, errors, mask)
+        if self._keeper.state.priorities is not None:
+            self._staging.submit(checked)
+
+    def update_extras(self, index: Index, extras: PyTree, *, mask: Any = None) -> None:
+        """Overwrites the extras of each transition of `index`, or for plain items the item."""
+        self._staging.submit(extras_write(self._keeper.state, index, extras, mask))
+
+    @overload
+    def sample(
+        self, batch_size: BatchSize, view: None = None, *, key: Array | None = None, **options: Any
+    ) -> Any: ...
+    @overload
+    def sample(
+        self, batch_size: BatchSize, view: View[BatchT], *, key: Array | None = None, **options: Any
+    ) -> BatchT: ...
+    def sample(
+        self,
+        batch_size: BatchSize,
+        view: View[Any] | None = None,
+        *,
+        key: Array | None = None,
+        **options: Any,
+    ) -> Any:
+        """Draws one batch, which sees every earlier write.
+
+        Args:
+            key: Replaces the buffer's next key, which is then kept for the next draw.
+            options: Those of `jaxreplay.sample`, such as `beta` and `hindsight`.
+
+        Raises:
+            ValueError: If too few transitions are eligible.
+        """
+        request = request_for(self._keeper.state, batch_size, view, **options)
+        if key is not None:
+            check_key(key)
+        batch = self._keeper.run(_draw_one, request, key, keys=key is None)
+        return self._deliver(request, [batch])[0]
+
+    @overload
+    def batches(
+        self, batch_size: BatchSize, view: None = None, *, ahead: int = 8, **options: Any
+    ) -> Iterator[Any]: ...
+    @overload
+    def batches(
+        self, batch_size: BatchSize, view: View[BatchT], *, ahead: int = 8, **options: Any
+    ) -> Iterator[BatchT]: ...
+    def batches(
+        self,
+        batch_size: BatchSize,
+        view: View[Any] | None = None,
+        *,
+        ahead: int = 8,
+        **options: Any,
+    ) -> Iterator[Any]:
+        """An endless iterator that draws as `sample` does, while the learner works.
+
+        Args:
+            ahead: How many batches are drawn at a time. A batch is at most twice that many draws
+                old, and has seen no write since.
+        """
+        request = request_for(self._keeper.state, batch_size, view, **options)
+        ahead = positive_int("ahead", ahead)
+        draw = functools.partial(self._keeper.run, _DrawSeveral(ahead), request, keys=ahead)
+        return Batches(draw, functools.partial(self._deliver, request))
+
+    def apply(self, function: Callable[..., tuple[State, T]], *arguments: Any) -> T:
+        """Runs your own function on the state, compiled and in place, after the waiting writes.
+
+        Args:
+            function: `(state, key, *arguments) -> (state, result)`, as `jax.jit` takes it. Define
+                it once, since each new function object compiles anew.
+            arguments: Arrays, or pytrees of them. They are moved to the state's devices.
+
+        Returns:
+            The function's result.
+        """
+        try:
+            return self._keeper.run(_Apply(function), *arguments, keys=1)
+        finally:
+            self._lasting.clear()
+
+    def __len__(self) -> int:
+        """The number of transitions held, all envs together."""
+        return self._ask(size)
+
+    def can_sample(self, minimum: int = 1, view: View[Any] | None = None) -> bool:
+        """Whether at least `minimum` transitions are eligible for `view`, and can be drawn."""
+        name = operator.index(minimum), jax.tree.structure(view)
+        if self._lasting.get(name):
+            return True
+        if enough := self._ask(can_sample, minimum, view):
+            self._note_possible(name, view, prioritized=True)
+        return enough
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[State]:
+        """Lends the state, with every write in it, for reading. Other threads wait meanwhile.
+
+        The next call that writes or draws consumes it.
+        """
+        with self._keeper.lock:
+            yield self._keeper.flush()
+
+    def snapshot(self) -> State:
+        """A copy of the state, which later calls leave alone."""
+        with self._keeper.reading() as state:
+            return jax.tree.map(jnp.copy, state)
+
+    def save(self, path: Path) -> None:
+        """Writes the state to one file, as `jaxreplay.save` does."""
+        with self._keeper.reading() as state:
+            save(path, state)
+
+    def __repr__(self) -> str:
+        from jaxreplay.display.text import state_text
+
+        with self._keeper.reading() as state:
+            return state_text(state, "Buffer")
+
+    def _repr_html_(self) -> str:
+        from jaxreplay.display.html import state_html
+
+        with self._keeper.reading() as state:
+            return state_html(state, "Buffer")
+
+    def _ask(self, question: Callable[..., Array], *arguments: Any) -> Any:
+        with self._keeper.reading() as state:
+            return question(state, *arguments).item()
+
+    def _note_possible(self, name: Any, view: View[Any] | None, prioritized: bool) -> None:
+        if name not in self._lasting:
+            with self._keeper.lock, jax.transfer_guard("allow"):
+                self._lasting[name] = stays_possible(self._keeper.state, view, prioritized)
+
+    def _deliver(self, request: Request, batches: list[BatchT]) -> list[BatchT]:
+        name = jax.tree.structure(request)
+        if not self._lasting.get(name):
+            if falls_short(request, batches[0]):
+                with self._keeper.reading() as state:
+                    raise shortage(state, request)
+            self._note_possible(name, request.view, prioritized=request.beta is not None)
+        if self._batch_sharding is None:
+            return batches
+        return jax.device_put(batches, self._batch_sharding)
+
+
+def _draw_one(state: State, keys: Any, request: Request, key: Array | None) -> tuple[State, Any]:
+    return state, fulfil(state, keys(()) if key is None else key, request)
+
+
+@dataclasses.dataclass(frozen=True)
+class _DrawSeveral:
+    count: int
+
+    def __call__(self, state: State, keys: Any, request: Request) -> tuple[State, list[Any]]:
+        stack = jax.vmap(lambda key: fulfil(state, key, request))(keys((self.count,)))
+        return state, [jax.tree.map(operator.itemgetter(i), stack) for i in range(self.count)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Apply:
+    function: Callable[..., Any]
+
+    def __call__(self, state: State, keys: Any, *arguments: Any) -> tuple[State, Any]:
+        returned = self.function(state, keys(()), *arguments)
+        remedy = "It must return (state, result), where the result may be None."
+        if not isinstance(returned, tuple) or len(returned) != 2:
+            raise TypeError(f"The function returned {type(returned).__name__}. {remedy}")
+        check_type("The function's first result", returned[0], State, remedy)
+        check_state(returned[0])
+        if (returned[0].schema, returned[0].shards) != (state.schema, state.shards):
+            raise ValueError(
+                "The function must return a state with this buffer's example, envs and sharding."
+            )
+        return returned

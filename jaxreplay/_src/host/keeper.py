@@ -1,0 +1,213 @@
+"""Owns one state, and makes sure that nothing loses it.
+
+A call that updates a state in place consumes it, and the new one exists only in the call's result.
+An interrupt, another thread, or a failure of the compiled code at that moment would leave nothing.
+"""
+
+import contextlib
+import functools
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreplay import randomness
+from jaxreplay._src.base.devices import brought_to
+from jaxreplay._src.host.signals import HeldSignals
+from jaxreplay._src.host.tape import Format, Tape
+from jaxreplay.episodes.state import State
+
+Function = Callable[..., tuple[State, Any]]
+"""`function(state, keys, *arguments)`, where `keys(n)` gives the buffer's next `n` keys."""
+
+# A CPU reads a tape in place, but an accelerator is sent all of it for each call.
+_HOST_TAPE_BYTES, _ACCELERATOR_TAPE_BYTES = 2**19, 2**15
+# Each format is compiled into every call, so those that are no longer used are dropped in time.
+_MAX_FORMATS = 6
+_MAX_REHEARSED = 256
+_MAX_UNTRIED_BYTES = 2**28
+
+
+class Keeper:
+    """A state, the records of the writes that wait for it, and a stream of keys.
+
+    Attributes:
+        state: Without the writes that wait. Its arrays may be used only with `lock` held.
+    """
+
+    def __init__(self, state: State, seed: int) -> None:
+        self.lock = threading.RLock()
+        with jax.transfer_guard("allow"):
+            self._key = jax.random.key_data(jax.random.key(seed, impl="threefry2x32")).tolist()
+        self._keys_used = 0
+        self._tape = Tape((), 0)
+        self._programs: dict[Any, Callable[..., Any]] = {}
+        self.replace(state)
+
+    def replace(self, state: State) -> None:
+        """Takes over `state`, and drops the writes that wait."""
+        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(state)):
+            state = state.shards.put(state)
+        home: Any = state.cursor.size.sharding
+        device = min(home.addressable_devices, key=lambda device: device.id)
+        room = _HOST_TAPE_BYTES if device.platform == "cpu" else _ACCELERATOR_TAPE_BYTES
+        with self.lock, HeldSignals():
+            self.state, self._home, self._device = state, home, device
+            self._tape = Tape(self._tape.formats, room)
+            self._records: list[bytes] = []
+            self._waiting_bytes, self._is_lent = 0, False
+
+    def lend(self) -> State:
+        """The state, which the very next write consumes, so that none mistakes it for current."""
+        with self.lock:
+            state, self._is_lent = self.flush(), True
+            return state
+
+    def stage(self, form: Format, *records: bytes) -> None:
+        """Lets writes wait: all of them, or after an interrupt none."""
+        with self.lock:
+            if form not in self._tape.formats:
+                self._learn(form)
+            self._records += records
+            self._waiting_bytes += form.nbytes * len(records)
+            if self._is_lent or self._waiting_bytes > self._tape.room:
+                self._call(_nothing, (), 0)
+
+    def flush(self) -> State:
+        with self.lock:
+            while self._records:
+                self._call(_nothing, (), 0)
+            return self.state
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[State]:
+        """The state with every write in it, for calls that leave it as it is."""
+        with self.lock, self._surroundings(), jax.transfer_guard("allow"):
+            yield self.flush()
+
+    def run(self, function: Function, *arguments: Any, keys: int = 0) -> Any:
+        """Applies the waiting writes and then `function`, which uses that many `keys`."""
+        # If the work behind an argument failed, it would pass its failure on to the state.
+        for leaf in jax.tree.leaves(arguments):
+            if isinstance(leaf, jax.Array):
+                if isinstance(leaf, jax.core.Tracer):
+                    raise traced_error()
+                leaf.block_until_ready()
+        with self.lock:
+            return self._call(function, brought_to(self._home, arguments), keys)
+
+    def _learn(self, form: Format) -> None:
+        known = self._tape.formats
+        if len(known) == _MAX_FORMATS:
+            self.flush()
+            known = ()
+        self._tape = Tape((*known, form), self._tape.min_bytes)
+
+    def _call(self, function: Function, arguments: tuple[Any, ...], keys: int) -> Any:
+        layout = self._tape
+        while True:
+            state = self.state
+            tape, count = layout.record((*self._key, self._keys_used % 2**32), self._records)
+            if count < len(self._records) and function is not _nothing:
+                self._call(_nothing, (), 0)
+                continue
+            with self._surroundings():
+                program = self._rehearsed(function, layout, state, tape, arguments)
+                with HeldSignals():
+                    # A signal's handler may have used the buffer since the tape was made.
+                    if state is self.state:
+                        new, result = program(function, layout, state, tape, arguments)
+                        self._commit(new, count, keys)
+                        return result
+
+    def _commit(self, state: State, count: int, keys: int) -> None:
+        if isinstance(state.cursor.size, jax.core.Tracer):
+            raise traced_error()
+        self.state, self._keys_used = state, self._keys_used + keys
+        del self._records[:count]
+        self._waiting_bytes, self._is_lent = sum(map(len, self._records)), False
+
+    def _surroundings(self) -> contextlib.AbstractContextManager[Any]:
+        """Shields a call from the settings of the learner's code around it."""
+        if jax.sharding.get_abstract_mesh().empty and jax.default_device.value is None:
+            return jax.transfer_guard_host_to_device("allow")
+        return self._at_home()
+
+    @contextlib.contextmanager
+    def _at_home(self) -> Iterator[None]:
+        sharding: Any = self.state.sharding
+        with (
+            jax.set_mesh(sharding and sharding.mesh),
+            jax.default_device(self._device),
+            jax.transfer_guard_host_to_device("allow"),
+        ):
+            yield
+
+    def _rehearsed(
+        self, function: Function, layout: Tape, state: State, tape: np.ndarray, arguments: Any
+    ) -> Callable[..., Any]:
+        """The program to run. A new one is compiled first, while Ctrl-C can still stop that."""
+        name = function, layout.formats, jax.tree.structure(arguments)
+        if name not in self._programs:
+            if len(self._programs) == _MAX_REHEARSED:
+                self._programs.clear()
+            self._programs[name] = self._choose(function, layout, state, tape, arguments)
+        return self._programs[name]
+
+    def _choose(self, *arguments: Any) -> Callable[..., Any]:
+        traced = _in_place.trace(*arguments)
+        if jax.tree.structure(traced.out_info[0]) != jax.tree.structure(self.state):
+            return _on_a_copy
+        lowered = traced.lower()
+        # The second search leaves out jax.debug.print, which cannot fail.
+        if "callback" in lowered.as_text() and re.search(r"_callback\[", str(traced.jaxpr)):
+            warnings.warn(_CALLBACK_WARNING, stacklevel=6)
+            return _on_a_copy
+        self._try_memory(lowered.compile().memory_analysis())
+        return _in_place
+
+    def _try_memory(self, use: Any) -> None:
+        """Running out of memory in the call itself would take the state with it."""
+        needed = use and use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+        if needed and needed > _MAX_UNTRIED_BYTES:
+            jnp.empty(needed, jnp.uint8, device=self._device).block_until_ready()
+
+
+_CALLBACK_WARNING = (
+    "This call has a callback to Python. One that raised would destroy a state updated in place, "
+    "so the whole buffer is copied each time. Return the values, and use them outside the call."
+)
+
+
+def traced_error() -> TypeError:
+    return TypeError(
+        "A Buffer or a Recorder cannot be changed under jit, vmap or scan, and a draw changes it. "
+        "Call it outside, or give your function to Buffer.apply."
+    )
+
+
+def _nothing(state: State, keys: Any) -> tuple[State, None]:
+    return state, None
+
+
+def _program(
+    function: Function, layout: Tape, state: State, tape: Array, arguments: Sequence[Any]
+) -> tuple[State, Any]:
+    state, header = layout.replay(tape, state)
+    key = jax.random.wrap_key_data(header[:2], impl="threefry2x32")
+    return function(state, functools.partial(randomness.split, key, first=header[2]), *arguments)
+
+
+_in_place = jax.jit(_program, static_argnums=(0, 1), donate_argnums=2)
+_copying = jax.jit(_program, static_argnums=(0, 1))
+
+
+def _on_a_copy(*arguments: Any) -> Any:
+    """Waits, so that a failure shows before the new state is taken for the buffer."""
+    return jax.block_until_ready(_copying(*arguments))

@@ -1,0 +1,110 @@
+"""Decides how each checked write reaches the state: as a record that waits, or at once."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreplay._src.host.keeper import Keeper, traced_error
+from jaxreplay._src.host.tape import Format
+from jaxreplay.episodes.state import State
+from jaxreplay.episodes.writing import Write, ending_write, step_write, steps_write, write
+
+# A longer `extend` is quicker in one piece, even though each length then compiles.
+_MAX_WAITING_STEPS = 1000
+
+
+class Staging:
+    """Writes always get a mask here, so that with one or without they compile only once."""
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper, self.lock, self.schema = keeper, keeper.lock, keeper.state.schema
+        axes = tuple(self.schema.axes.values())
+        self._all_envs = np.ones(axes, bool)
+        step = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(axes + leaf.shape, leaf.dtype), self.schema.example
+        )
+        self._step_format = Format.of(step_write(step, self._all_envs))
+        self._usual_length: int | None = None
+
+    def add(self, step: Any, mask: Any) -> None:
+        leaves, mask = self.schema.conform_leaves(step, mask, timed=False, copy=False)
+        self.add_leaves(leaves, self._all_envs if mask is None else mask)
+
+    def add_leaves(self, leaves: Sequence[Any], mask: Any) -> None:
+        """`add`, for the leaves of a step that have the stored shapes and dtypes."""
+        self._keeper.state.check_takes_steps()
+        form = self._step_format
+        if form and (arrays := _on_host(leaves, mask)):
+            self._keeper.stage(form, form.pack(arrays))
+        else:
+            # JAX reads host arrays after the call has returned.
+            leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+            self._run(step_write(self.schema.treedef.unflatten(leaves), mask.copy()))
+
+    def extend(self, steps: Any, mask: Any) -> None:
+        checked = steps_write(self._keeper.state, steps, mask)
+        steps, mask = checked.arguments
+        leaves, form = jax.tree.leaves(steps), self._step_format
+        length = len(leaves[0])
+        mask = np.ones((length, *self._all_envs.shape), bool) if mask is None else mask
+        checked = checked._replace(arguments=(steps, mask))
+        if not form or length > _MAX_WAITING_STEPS or not (arrays := _on_host(leaves, mask)):
+            return self._run(checked)
+        # A format compiles anew for each length, so only the first length gets one of its own.
+        self._usual_length = self._usual_length or length
+        if length == self._usual_length:
+            return self.submit(checked)
+        self._keeper.stage(form, *map(form.pack, zip(*arrays, strict=True)))
+
+    def end_episode(self, mask: Any) -> None:
+        self.submit(ending_write(self._keeper.state, self._all_envs if mask is None else mask))
+
+    def submit(self, checked: Write) -> None:
+        form = Format.of(checked)
+        if form and (arrays := _on_host(jax.tree.leaves(checked.arguments))):
+            self._keeper.stage(form, form.pack(arrays))
+        else:
+            self._run(checked)
+
+    def _run(self, checked: Write) -> None:
+        self._keeper.run(_Writer(checked.update, checked.env_axis), *checked.arguments)
+
+
+def _on_host(leaves: Sequence[Any], *more: Any) -> list[Any] | None:
+    """All as NumPy arrays; or None if the `leaves` are better left on their devices.
+
+    Fetching from an accelerator is worth it only where others are on the host already, such as an
+    action beside an env's arrays.
+    """
+    arrays = [*leaves, *more]
+    on_devices = [array for array in arrays if type(array) is not np.ndarray]
+    if not on_devices:
+        return arrays
+    if any(isinstance(array, jax.core.Tracer) for array in on_devices):
+        raise traced_error()
+    if not any(map(_is_on_host, leaves)):
+        return None
+    if jax.process_count() > 1 and not all(map(_is_on_host, on_devices)):
+        return None
+    with jax.transfer_guard_device_to_host("allow"):
+        return list(map(np.asarray, arrays))
+
+
+def _is_on_host(array: Any) -> bool:
+    if not isinstance(array, jax.Array):
+        return True
+    devices: Any = array.sharding.device_set
+    device, *others = devices
+    return device.platform == "cpu" and not others
+
+
+@dataclasses.dataclass(frozen=True)
+class _Writer:
+    update: Callable[..., State]
+    env_axis: int | None
+
+    def __call__(self, state: State, keys: Any, *arguments: Any) -> tuple[State, None]:
+        return write(state, Write(self.update, arguments, self.env_axis)), None

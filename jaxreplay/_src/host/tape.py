@@ -1,0 +1,158 @@
+"""Writes as bytes, so that any number of them reach a compiled call in one array.
+
+A call from Python pays for each array that goes in, and compiles anew for each shape. So each write
+becomes a record: the number of its format, then the bytes of its arguments. A tape of fixed length
+holds records end to end, and a compiled loop replays them in order until it meets the number 0.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreplay.episodes.state import State
+from jaxreplay.episodes.writing import Write, write
+
+_WORD = 4  # bytes; every array of a record starts at a multiple
+_HEADER_WORDS = 3
+_ALIGNMENT = 64  # JAX reads a host array in place only if it starts at such a multiple
+_numbers = itertools.count(1)
+
+_Carry = tuple[State, Array]
+
+
+class _Field(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Format:
+    """The layout of the records of all writes that differ only in their values."""
+
+    def __init__(self, like: Write, fields: tuple[_Field, ...], treedef: Any) -> None:
+        self._like, self.fields, self._treedef = like, fields, treedef
+        self.number = next(_numbers)
+        self._padding = [bytes(-field.nbytes % _WORD) for field in fields]
+        self._start = np.uint32(self.number).tobytes()
+        self.nbytes = _WORD + sum(field.nbytes + -field.nbytes % _WORD for field in fields)
+
+    @staticmethod
+    def of(checked: Write) -> "Format | None":
+        """None if an argument has a dtype that NumPy and JAX do not lay out alike."""
+        leaves, treedef = jax.tree.flatten(checked.arguments)
+        types = tuple((np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves)
+        return _format(checked.update, checked.env_axis, types, treedef)
+
+    def pack(self, arrays: Sequence[Any]) -> bytes:
+        """The record of a write whose arguments have these leaves."""
+        parts: list[Any] = [self._start]
+        for array, padding in zip(arrays, self._padding, strict=True):
+            parts += np.asarray(array, order="C"), padding
+        return b"".join(parts)
+
+    def replay(self, tape: Array, state: State, offset: Array) -> _Carry:
+        """Applies the record at `offset`, and gives the offset of the next."""
+        leaves, at = [], _WORD
+        for field in self.fields:
+            leaves.append(_read(tape, offset + at, field))
+            at += field.nbytes + -field.nbytes % _WORD
+        checked = self._like._replace(arguments=self._treedef.unflatten(leaves))
+        return write(state, checked), offset + at
+
+
+@functools.cache
+def _format(
+    update: Callable[..., State], env_axis: int | None, types: tuple[Any, ...], treedef: Any
+) -> Format | None:
+    if not all(_is_plain(dtype) for _, dtype in types):
+        return None
+    return Format(Write(update, (), env_axis), tuple(map(_Field._make, types)), treedef)
+
+
+def _is_plain(dtype: Any) -> bool:
+    """Not so for Python numbers, PRNG keys, dtypes of a few bits, and 64 bits without x64."""
+    if not isinstance(dtype, np.dtype) or dtype != jax.dtypes.canonicalize_dtype(dtype):
+        return False
+    return jax.dtypes.itemsize_bits(dtype) == 8 * dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Tape:
+    """The layout of tapes for records of some formats, after a header of a few words."""
+
+    formats: tuple[Format, ...]
+    min_bytes: int
+
+    @functools.cached_property
+    def room(self) -> int:
+        """The bytes of records that fit, which is at least one of each format."""
+        return max(self.min_bytes, sum(form.nbytes for form in self.formats)) if self.formats else 0
+
+    @functools.cached_property
+    def _dtype(self) -> Any:
+        """Bytes if they are most of the data, as with images, since a change of width is slow."""
+        fields = [field for form in self.formats for field in form.fields]
+        narrow = sum(field.nbytes for field in fields if field.dtype.itemsize == 1)
+        return np.uint8 if 2 * narrow > sum(field.nbytes for field in fields) else np.uint32
+
+    def record(self, header: Sequence[int], records: Sequence[bytes]) -> tuple[np.ndarray, int]:
+        """A tape of the first `records`, and how many of them fit.
+
+        Each tape is a new array, since JAX goes on reading it after the call has returned.
+        """
+        at, count = _HEADER_WORDS * _WORD, 0
+        end = at + self.room
+        raw = np.empty(end + _WORD + _ALIGNMENT, np.uint8)
+        start = -raw.ctypes.data % _ALIGNMENT
+        tape = raw[start : start + end + _WORD]
+        memory = tape.data
+        memory[:at] = np.array(header, np.uint32).tobytes()
+        for record in records:
+            if at + len(record) > end:
+                break
+            memory[at : at + len(record)] = record
+            at, count = at + len(record), count + 1
+        memory[at : at + _WORD] = bytes(_WORD)
+        return tape.view(self._dtype), count
+
+    def replay(self, tape: Array, state: State) -> tuple[State, Array]:
+        """The state after all the writes on `tape`, and its header."""
+        header = _read(tape, jnp.int32(0), _Field((_HEADER_WORDS,), np.dtype(np.uint32)))
+
+        def number_at(carry: _Carry) -> Array:
+            return _read(tape, carry[1], _Field((), np.dtype(np.uint32)))
+
+        def replay_run(carry: _Carry, form: Format) -> _Carry:
+            """The records of one format that come next, if any."""
+            return lax.while_loop(
+                lambda carry: number_at(carry) == form.number,
+                lambda carry: form.replay(tape, *carry),
+                carry,
+            )
+
+        # A loop for each format, since JAX 0.10 copies the state around a `lax.switch`.
+        def replay_runs(carry: _Carry) -> _Carry:
+            return functools.reduce(replay_run, self.formats, carry)
+
+        first = state, jnp.int32(_HEADER_WORDS * _WORD)
+        if len(self.formats) <= 1:
+            return replay_runs(first)[0], header
+        return lax.while_loop(lambda carry: number_at(carry) != 0, replay_runs, first)[0], header
+
+
+def _read(tape: Array, offset: Array, field: _Field) -> Array:
+    width = tape.dtype.itemsize
+    start, length = lax.div(offset, jnp.int32(width)), -(-field.nbytes // width)
+    words = lax.dynamic_slice_in_dim(tape, start, length, allow_negative_indices=False)
+    return words.view(field.dtype)[: math.prod(field.shape)].reshape(field.shape)
