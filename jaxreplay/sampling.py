@@ -43,6 +43,11 @@ class Request:
     shape: tuple[int, ...] = static()
     replace: bool = static()
 
+    @property
+    def needed(self) -> int:
+        """How many transitions must be eligible."""
+        return 1 if self.replace else math.prod(self.shape)
+
 
 @overload
 def sample(
@@ -135,14 +140,18 @@ def request_for(
     return Request(view, beta if prioritized else None, hindsight, shape, bool(replace))
 
 
-def stays_possible(state: State, view: View[Any] | None, prioritized: bool) -> bool:
-    """Whether every held transition can be drawn, whatever is written, and their number only grows.
+def stays_possible(state: State, view: View[Any] | None, needed: int, prioritized: bool) -> bool:
+    """Whether no write can take the transitions that can be drawn back below `needed`.
 
-    A caller that has once seen enough of them then need not wait for the device to check again.
+    A caller that has once seen that many then need not wait for the device to check again.
     """
     view = _checked_view(state, view)
     takes_all = view.starts.length == view.starts.stride == 1 and not view.starts.whole_episodes
-    if not takes_all or view.history or view.lookahead is not None or state.evicts_early:
+    if not takes_all or view.lookahead is not None:
+        return False
+    # An env's count only grows until it evicts. Even the shortest episodes then half fill it.
+    least_when_full = state.rows.slots // (2 if state.evicts_early else 1) - view.history
+    if (view.history or state.evicts_early) and least_when_full < needed:
         return False
     if not prioritized or state.priorities is None:
         return True
@@ -200,7 +209,7 @@ def _check_prioritized(state: State, view: View[Any], replace: bool) -> None:
 
 
 def shortage(state: State, request: Request) -> ValueError:
-    view, needed = request.view, 1 if request.replace else math.prod(request.shape)
+    view, needed = request.view, request.needed
     held, total = map(int, jax.device_get((size(state), _census(state, view)[0])))
     if total < needed:
         cause = f"{total} of the {held} held are eligible" if held else "the buffer is empty"

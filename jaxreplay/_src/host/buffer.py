@@ -42,6 +42,9 @@ from jaxreplay.views.base import BatchT, View
 
 T = TypeVar("T")
 
+# Batches that are drawn together are copied apart, which for large ones costs more than it saves.
+_MAX_GROUP_BYTES = 2**21
+
 
 class Buffer:
     """A replay buffer for a Python loop: one state, updated in place, and a stream of keys.
@@ -213,11 +216,14 @@ class Buffer:
         """An endless iterator that draws as `sample` does, while the learner works.
 
         Args:
-            ahead: How many batches are drawn at a time. A batch is at most twice that many draws
-                old, and has seen no write since.
+            ahead: How many batches are drawn at a time, as far as they fit in 2 MiB. A batch is at
+                most twice that many draws old, and has seen no write since.
         """
         request = request_for(self._keeper.state, batch_size, view, **options)
-        ahead = positive_int("ahead", ahead)
+        key = jax.eval_shape(jax.random.key, 0)
+        batch = jax.tree.leaves(jax.eval_shape(fulfil, self._keeper.state, key, request))
+        fitting = _MAX_GROUP_BYTES // sum(leaf.size * leaf.dtype.itemsize for leaf in batch)
+        ahead = min(positive_int("ahead", ahead), max(fitting, 1))
         draw = functools.partial(self._keeper.run, _DrawSeveral(ahead), request, keys=ahead)
         return Batches(draw, functools.partial(self._deliver, request))
 
@@ -247,7 +253,7 @@ class Buffer:
         if self._lasting.get(name):
             return True
         if enough := self._ask(can_sample, minimum, view):
-            self._note_possible(name, view, prioritized=True)
+            self._note_possible(name, view, minimum, True)
         return enough
 
     @contextlib.contextmanager
@@ -285,10 +291,10 @@ class Buffer:
         with self._keeper.reading() as state:
             return question(state, *arguments).item()
 
-    def _note_possible(self, name: Any, view: View[Any] | None, prioritized: bool) -> None:
+    def _note_possible(self, name: Any, *draw: Any) -> None:
         if name not in self._lasting:
-            with self._keeper.lock, jax.transfer_guard("allow"):
-                self._lasting[name] = stays_possible(self._keeper.state, view, prioritized)
+            with self._keeper.reading() as state:
+                self._lasting[name] = stays_possible(state, *draw)
 
     def _deliver(self, request: Request, batches: list[BatchT]) -> list[BatchT]:
         name = jax.tree.structure(request)
@@ -296,7 +302,7 @@ class Buffer:
             if falls_short(request, batches[0]):
                 with self._keeper.reading() as state:
                     raise shortage(state, request)
-            self._note_possible(name, request.view, prioritized=request.beta is not None)
+            self._note_possible(name, request.view, request.needed, request.beta is not None)
         if self._batch_sharding is None:
             return batches
         return jax.device_put(batches, self._batch_sharding)

@@ -10,11 +10,10 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxreplay import randomness
@@ -22,6 +21,7 @@ from jaxreplay._src.base.devices import brought_to
 from jaxreplay._src.host.signals import HeldSignals
 from jaxreplay._src.host.tape import Format, Tape
 from jaxreplay.episodes.state import State
+from jaxreplay.pytrees import is_concrete
 
 Function = Callable[..., tuple[State, Any]]
 """`function(state, keys, *arguments)`, where `keys(n)` gives the buffer's next `n` keys."""
@@ -77,12 +77,12 @@ class Keeper:
             self._records += records
             self._waiting_bytes += form.nbytes * len(records)
             if self._is_lent or self._waiting_bytes > self._tape.room:
-                self._call(_nothing, (), 0)
+                self._call(_ONLY_WRITES)
 
     def flush(self) -> State:
         with self.lock:
             while self._records:
-                self._call(_nothing, (), 0)
+                self._call(_ONLY_WRITES)
             return self.state
 
     @contextlib.contextmanager
@@ -93,14 +93,14 @@ class Keeper:
 
     def run(self, function: Function, *arguments: Any, keys: int = 0) -> Any:
         """Applies the waiting writes and then `function`, which uses that many `keys`."""
-        # If the work behind an argument failed, it would pass its failure on to the state.
-        for leaf in jax.tree.leaves(arguments):
-            if isinstance(leaf, jax.Array):
-                if isinstance(leaf, jax.core.Tracer):
-                    raise traced_error()
-                leaf.block_until_ready()
+        leaves, treedef = jax.tree.flatten(arguments)
+        if arrays := [leaf for leaf in leaves if isinstance(leaf, jax.Array)]:
+            if not is_concrete(arrays):
+                raise traced_error()
+            # If the work behind an argument failed, it would pass its failure on to the state.
+            leaves = brought_to(self._home, jax.block_until_ready(leaves))
         with self.lock:
-            return self._call(function, brought_to(self._home, arguments), keys)
+            return self._call(_Call(function, treedef), leaves, keys)
 
     def _learn(self, form: Format) -> None:
         known = self._tape.formats
@@ -109,20 +109,20 @@ class Keeper:
             known = ()
         self._tape = Tape((*known, form), self._tape.min_bytes)
 
-    def _call(self, function: Function, arguments: tuple[Any, ...], keys: int) -> Any:
+    def _call(self, call: "_Call", leaves: Sequence[Any] = (), keys: int = 0) -> Any:
         layout = self._tape
         while True:
             state = self.state
             tape, count = layout.record((*self._key, self._keys_used % 2**32), self._records)
-            if count < len(self._records) and function is not _nothing:
-                self._call(_nothing, (), 0)
+            if count < len(self._records) and call is not _ONLY_WRITES:
+                self._call(_ONLY_WRITES)
                 continue
             with self._surroundings():
-                program = self._rehearsed(function, layout, state, tape, arguments)
+                program = self._rehearsed(call, layout, state, tape, leaves)
                 with HeldSignals():
                     # A signal's handler may have used the buffer since the tape was made.
                     if state is self.state:
-                        new, result = program(function, layout, state, tape, arguments)
+                        new, result = program(call, layout, state, tape, leaves)
                         self._commit(new, count, keys)
                         return result
 
@@ -149,20 +149,18 @@ class Keeper:
         ):
             yield
 
-    def _rehearsed(
-        self, function: Function, layout: Tape, state: State, tape: np.ndarray, arguments: Any
-    ) -> Callable[..., Any]:
+    def _rehearsed(self, call: "_Call", layout: Tape, *inputs: Any) -> Callable[..., Any]:
         """The program to run. A new one is compiled first, while Ctrl-C can still stop that."""
-        name = function, layout.formats, jax.tree.structure(arguments)
+        name = call, layout.formats
         if name not in self._programs:
             if len(self._programs) == _MAX_REHEARSED:
                 self._programs.clear()
-            self._programs[name] = self._choose(function, layout, state, tape, arguments)
+            self._programs[name] = self._choose(call, layout, *inputs)
         return self._programs[name]
 
     def _choose(self, *arguments: Any) -> Callable[..., Any]:
         traced = _in_place.trace(*arguments)
-        if jax.tree.structure(traced.out_info[0]) != jax.tree.structure(self.state):
+        if traced.out_info[0].capacity != self.state.capacity:
             return _on_a_copy
         lowered = traced.lower()
         # The second search leaves out jax.debug.print, which cannot fail.
@@ -192,16 +190,22 @@ def traced_error() -> TypeError:
     )
 
 
-def _nothing(state: State, keys: Any) -> tuple[State, None]:
-    return state, None
+class _Call(NamedTuple):
+    function: Function
+    treedef: Any
+    """Of its arguments."""
+
+
+_ONLY_WRITES = _Call(lambda state, keys: (state, None), jax.tree.structure(()))
 
 
 def _program(
-    function: Function, layout: Tape, state: State, tape: Array, arguments: Sequence[Any]
+    call: _Call, layout: Tape, state: State, tape: Array, leaves: Sequence[Any]
 ) -> tuple[State, Any]:
     state, header = layout.replay(tape, state)
     key = jax.random.wrap_key_data(header[:2], impl="threefry2x32")
-    return function(state, functools.partial(randomness.split, key, first=header[2]), *arguments)
+    keys = functools.partial(randomness.split, key, first=header[2])
+    return call.function(state, keys, *call.treedef.unflatten(leaves))
 
 
 _in_place = jax.jit(_program, static_argnums=(0, 1), donate_argnums=2)

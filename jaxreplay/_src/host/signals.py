@@ -1,6 +1,9 @@
-"""Holds back Ctrl-C and its kin for the moment in which a state exists in no variable."""
+"""Holds back Ctrl-C and its kin for the moment in which a state exists in no variable.
 
-import signal
+The module `signal` wraps `_signal` only to turn numbers into enums, at ten times its cost.
+"""
+
+import _signal as signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Callable
 from typing import Any
