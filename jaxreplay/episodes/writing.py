@@ -123,7 +123,7 @@ def write(state: State, checked: Write, donate: bool = False) -> State:
             _warned_about.add(buffer)
             warnings.warn(
                 f"This write copied the whole {state.nbytes / 1e6:,.0f} MB state. From a Python "
-                "loop, pass donate=True to update it in place.",
+                "loop, use a jaxreplay.Buffer, or pass donate=True to update it in place.",
                 stacklevel=3,
             )
     return updated
