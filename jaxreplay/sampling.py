@@ -121,7 +121,13 @@ def request_for(
     beta: Any = 1.0,
     prioritized: bool | None = None,
     hindsight: Hindsight | None = None,
+    **unknown: Any,
 ) -> Request:
+    if unknown:
+        raise TypeError(
+            f"A draw has no option {', '.join(unknown)}. It takes replace, beta, prioritized and "
+            "hindsight; others belong to a view, as in Transitions(n_steps=3, gamma=0.99)."
+        )
     view = _checked_view(state, view)
     sizes = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
     shape = tuple(positive_int("batch_size", n) for n in sizes)

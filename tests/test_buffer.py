@@ -1,8 +1,10 @@
 """A `Buffer` against the pure functions, on one thread."""
 
+import copy
 import dataclasses
 import gc
 import itertools
+import pickle
 import random
 import threading
 import weakref
@@ -169,6 +171,9 @@ def test_more_kinds_of_write_than_are_kept(monkeypatch):
         (lambda b: b.add(scalar_step(), mask=[True]), ValueError, "mask must have shape"),
         (lambda b: b.extend(scalar_step()), ValueError, "Use add for a single step"),
         (lambda b: b.update_priorities(0, 1.0), TypeError, "index must be of type Index"),
+        (lambda b: b.update_priorities(jrp.Index(*np.ones(3)), 1), TypeError, "hold integers"),
+        (lambda b: b.sample(2, n_steps=3), TypeError, "no option n_steps"),
+        (lambda b: b.can_sample(ONE_STEP), TypeError, "minimum must be a number"),
         (lambda b: b.sample(0), ValueError, "batch_size must be at least 1"),
         (lambda b: b.sample(2, beta=2), ValueError, "beta must be between"),
         (lambda b: b.sample(2, key=0), TypeError, "key must be one PRNG key"),
@@ -199,17 +204,22 @@ def test_a_failure_in_compiled_code_loses_nothing():
     def failing(x):
         return jax.pure_callback(fail, jax.ShapeDtypeStruct((), jnp.float32), x)
 
-    def too_large(state, key):
-        return state, jax.random.bits(key, (2**30,)) + jnp.zeros((2**14, 1), jnp.uint32)
+    def outer_products(state, key, x):
+        return state, x[:, None, None] * x[None, :, None] * x[None, None]
+
+    def misprint(state, key):
+        return state, jax.debug.print("{:.2f}", jnp.ones(2))
 
     buffer = counting(priority=jrp.Priority())
     with pytest.warns(match="has a callback"), pytest.raises(Exception, match="in the learner"):
         buffer.apply(lambda state, key: (state, failing(jrp.size(state))))
-    with (
-        jax.numpy_rank_promotion("allow"),
-        pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"),
-    ):
-        buffer.apply(too_large)
+    with pytest.warns(match="has a callback"), pytest.raises(Exception, match="format"):
+        buffer.apply(misprint)
+    buffer.apply(outer_products, np.ones(2, "f"))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
+        buffer.apply(outer_products, np.ones(2**15, "f"))
+    with pytest.raises(jax.dtypes.TypePromotionError):
+        buffer.update_priorities(jrp.Index(*np.ones((3, 1), np.int32)), [1.0])
     with pytest.raises(Exception, match="in the learner"):
         buffer.apply(lambda state, key, x: (state, x), jax.jit(failing)(jnp.ones((99, 99))))
     assert held(buffer) == [0, 1, 2]
@@ -309,3 +319,19 @@ def test_it_is_shown_and_inspected_as_its_state_is():
     assert plots.ring(buffer).images[0].get_array().count() == 4
     assert plots.priorities(buffer).images[0].get_array().count() == 4
     plots.plt.close("all")
+
+
+def test_copies_and_pickles_go_on_with_the_same_draws():
+    buffer = counting(seed=3)
+    buffer.sample(9)
+    buffer.add(scalar_step(3))
+    copies = copy.deepcopy(buffer), pickle.loads(pickle.dumps(buffer))
+    expected = buffer.sample(9)
+    for other in copies:
+        same(other.sample(9), expected)
+
+
+def test_it_can_be_read_while_jax_traces(tmp_path):
+    buffer = counting()
+    assert jax.jit(lambda x: buffer.save(tmp_path / "buffer.npz") or x + len(buffer))(1) == 4
+    assert jrp.size(jrp.load(tmp_path / "buffer.npz")) == 3

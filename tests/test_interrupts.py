@@ -110,19 +110,22 @@ def test_a_recorder_that_is_interrupted_saves_every_finished_step(tmp_path):
 
 
 @posix
-def test_a_handler_may_read_the_buffer():
+def test_a_handler_may_use_the_buffer():
     buffer, sizes = jrp.Buffer(scalar_step(), CAPACITY), []
-    buffer.add(scalar_step(0))
-    buffer.sample(4)
-    buffer.add(scalar_step(1))
-    len(buffer)
-    previous = signal.signal(signal.SIGALRM, lambda *_: sizes.append(len(buffer)))
-    signal.setitimer(signal.ITIMER_REAL, 0.003, 0.003)
+
+    def handler(*_):
+        sizes.append(len(buffer))
+        buffer.end_episode(False)
+        signal.setitimer(signal.ITIMER_REAL, 0.003)
+
+    previous = signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.003)
     try:
-        for t in range(2, 2000):
+        for t in range(2000):
             buffer.add(scalar_step(t))
             buffer.sample(4)
     finally:
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
     assert sizes
@@ -172,6 +175,7 @@ def test_a_learner_thread_beside_a_recorder():
         actor.result()
         changed = jrp.update_priorities(env.state, jrp.locate(env.state, 0), 2.0)
         pool.submit(act, 1).result()
-    with pytest.raises(RuntimeError, match="would lose those steps"):
+    with pytest.raises(RuntimeError, match="would lose them"):
         env.state = changed
+    env.state = env.snapshot()
     assert read_all(env.state).obs.tolist() == list(range(1500))

@@ -614,3 +614,39 @@ def test_edit_adds_extras_and_replaces_the_action():
         play(env, 1)
     with pytest.raises(ValueError, match="Pass edit too"):
         Recorder(Guided(), CAPACITY, extras=0.0)
+
+
+class Scaled(VectorWrapper):
+    def __init__(self, env, final_too):
+        super().__init__(env)
+        self.final_too = final_too
+
+    def reset(self, **options):
+        return 10 * self.env.reset(**options)[0], {}
+
+    def step(self, action):
+        obs, *others, info = self.env.step(action)
+        for i in np.flatnonzero(info.get("_final_obs", [])) if self.final_too else ():
+            info["final_obs"][i] *= 10
+        return 10 * obs, *others, info
+
+
+def test_a_vector_wrapper_must_change_final_observations_too():
+    env = Recorder(Scaled(counters(AutoresetMode.SAME_STEP), final_too=False), CAPACITY)
+    env.reset()
+    with pytest.raises(ValueError, match=r"but not info\['final_obs'\]"):
+        play(env, 2)
+    env = Recorder(Scaled(counters(AutoresetMode.SAME_STEP), final_too=True), CAPACITY)
+    env.reset()
+    play(env, 3)
+    assert read_all(env.state).next_obs.ravel().tolist() == [20, 30, 50]
+
+
+def test_a_recorder_can_be_copied_and_wrapped():
+    env = Recorder(gymnasium.make("CartPole-v1"), CAPACITY, device=jax.devices()[0])
+    assert gymnasium.wrappers.RecordEpisodeStatistics(env).spec.id == "CartPole-v1"
+    env.reset()
+    env.step(0)
+    other = copy.deepcopy(env)
+    other.step(0)
+    assert (len(env.buffer), len(other.buffer), other.state.unflagged_resets) == (1, 2, 0)

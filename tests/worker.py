@@ -30,6 +30,11 @@ with pytest.raises(OSError, match=r"buffer\.npz"):
 loaded = jrp.load(folder / "buffer.npz", sharding=sharding)
 batch = multihost_utils.process_allgather(jrp.sample(loaded, jax.random.key(1), 64), tiled=True)
 np.savez(folder / f"batch_{process}.npz", *jax.tree.leaves(batch))
+buffer = jrp.Buffer.from_state(jrp.load(folder / "buffer.npz", sharding=sharding))
+buffer.add(jax.tree.map(lambda x: np.zeros((32, *x.shape), x.dtype), loaded.schema.example))
+drawn = buffer.sample(64)
+buffer.update_priorities(drawn.index, drawn.reward)
+assert len(buffer) == 960 + 32
 with ocp.StandardCheckpointer() as checkpointer:
     checkpointer.save(folder / "orbax", state)
 

@@ -88,6 +88,9 @@ def check_index(index: Index) -> None:
     ]
     if len(set(shapes)) > 1 or not isinstance(shapes[0], tuple):
         raise ValueError(f"index must hold three arrays of one shape, got {shapes}. {remedy}")
+    for part in vars(index).values():
+        if not isinstance(part, int) and part.dtype.kind not in "iu":
+            raise TypeError(f"index must hold integers, got {part.dtype}. {remedy}")
 
 
 def map_index(

@@ -48,11 +48,14 @@ def brought_to(home: Sharding, inputs: T) -> T:
         is_known = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
         return is_known and leaf.sharding.device_set != devices
 
-    if not any(map(is_away, jax.tree.leaves(inputs))):
+    # Arrays cannot be put on the devices of other processes.
+    if not any(map(is_away, jax.tree.leaves(inputs))) or not home.is_fully_addressable:
         return inputs
     if isinstance(home, NamedSharding):
         home = home.update(spec=PartitionSpec())
-    return jax.tree.map(lambda x: jax.device_put(x, home) if is_away(x) else x, inputs)
+    # JAX gathers a sharded array through the host.
+    with jax.transfer_guard_device_to_host("allow"):
+        return jax.tree.map(lambda x: jax.device_put(x, home) if is_away(x) else x, inputs)
 
 
 def beside_state(compiled: FunctionT) -> FunctionT:

@@ -1,7 +1,6 @@
 """An endless stream of batches, drawn several to a call."""
 
 import collections
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Generic
 
@@ -17,10 +16,13 @@ class Batches(Iterator[BatchT], Generic[BatchT]):
     Args:
         draw: Starts drawing a group.
         deliver: Gives a group as the learner takes it, or raises `ValueError` if it fell short.
+        lock: The buffer's own, since with two locks two threads could each wait for the other.
     """
 
-    def __init__(self, draw: Callable[[], Any], deliver: Callable[[Any], list[BatchT]]) -> None:
-        self._draw, self._deliver, self._lock = draw, deliver, threading.Lock()
+    def __init__(
+        self, draw: Callable[[], Any], deliver: Callable[[Any], list[BatchT]], lock: Any
+    ) -> None:
+        self._draw, self._deliver, self._lock = draw, deliver, lock
         self._ready: collections.deque[BatchT] = collections.deque()
         self._coming: Any = None
 

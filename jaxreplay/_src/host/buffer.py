@@ -16,7 +16,7 @@ from jax.sharding import Sharding
 from jaxreplay._src.host.batches import Batches
 from jaxreplay._src.host.keeper import Keeper, traced_error
 from jaxreplay._src.host.staging import Staging
-from jaxreplay.arguments import check_key, check_type, positive_int
+from jaxreplay.arguments import check_key, check_type, positive_int, scalar
 from jaxreplay.creation import init, init_items
 from jaxreplay.episodes.extras import extras_write
 from jaxreplay.episodes.index import Index
@@ -103,7 +103,7 @@ class Buffer:
         if not isinstance(seed, int | np.integer):
             raise TypeError(f"seed must be an int, got {seed!r}. Give a PRNG key to sample.")
         self._keeper, self._batch_sharding = Keeper(state, seed), batch_sharding
-        self._staging = Staging(self._keeper)
+        self._staging, self._seed = Staging(self._keeper), seed
         # Draws that have once been possible, and whether that lasts. Checking takes a wait.
         self._lasting: dict[Any, bool] = {}
 
@@ -225,7 +225,7 @@ class Buffer:
         fitting = _MAX_GROUP_BYTES // sum(leaf.size * leaf.dtype.itemsize for leaf in batch)
         ahead = min(positive_int("ahead", ahead), max(fitting, 1))
         draw = functools.partial(self._keeper.run, _DrawSeveral(ahead), request, keys=ahead)
-        return Batches(draw, functools.partial(self._deliver, request))
+        return Batches(draw, functools.partial(self._deliver, request), self._keeper.lock)
 
     def apply(self, function: Callable[..., tuple[State, T]], *arguments: Any) -> T:
         """Runs your own function on the state, compiled and in place, after the waiting writes.
@@ -249,7 +249,7 @@ class Buffer:
 
     def can_sample(self, minimum: int = 1, view: View[Any] | None = None) -> bool:
         """Whether at least `minimum` transitions are eligible for `view`, and can be drawn."""
-        name = operator.index(minimum), jax.tree.structure(view)
+        name = scalar("minimum", minimum), jax.tree.structure(view)
         if self._lasting.get(name):
             return True
         if enough := self._ask(can_sample, minimum, view):
@@ -274,6 +274,14 @@ class Buffer:
         """Writes the state to one file, as `jaxreplay.save` does."""
         with self._keeper.reading() as state:
             save(path, state)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        with self._keeper.lock:
+            return self.snapshot(), self._seed, self._batch_sharding, self._keeper.keys_used
+
+    def __setstate__(self, parts: tuple[Any, ...]) -> None:
+        self._start(*parts[:-1])
+        self._keeper.keys_used = parts[-1]
 
     def __repr__(self) -> str:
         from jaxreplay.display.text import state_text

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxreplay import randomness
@@ -45,7 +46,7 @@ class Keeper:
         self.lock = threading.RLock()
         with jax.transfer_guard("allow"):
             self._key = jax.random.key_data(jax.random.key(seed, impl="threefry2x32")).tolist()
-        self._keys_used = 0
+        self.keys_used = 0
         self._tape = Tape((), 0)
         self._programs: dict[Any, Callable[..., Any]] = {}
         self.replace(state)
@@ -80,7 +81,8 @@ class Keeper:
                 self._call(_ONLY_WRITES)
 
     def flush(self) -> State:
-        with self.lock:
+        # This may be called while JAX traces, for example by a signal's handler.
+        with self.lock, jax.core.eval_context():
             while self._records:
                 self._call(_ONLY_WRITES)
             return self.state
@@ -88,7 +90,7 @@ class Keeper:
     @contextlib.contextmanager
     def reading(self) -> Iterator[State]:
         """The state with every write in it, for calls that leave it as it is."""
-        with self.lock, self._surroundings(), jax.transfer_guard("allow"):
+        with self.lock, jax.core.eval_context(), self._surroundings(), jax.transfer_guard("allow"):
             yield self.flush()
 
     def run(self, function: Function, *arguments: Any, keys: int = 0) -> Any:
@@ -103,6 +105,8 @@ class Keeper:
             return self._call(_Call(function, treedef), leaves, keys)
 
     def _learn(self, form: Format) -> None:
+        with jax.core.eval_context(), self._surroundings(), HeldSignals(but_ctrl_c=True):
+            form.check(self.state)
         known = self._tape.formats
         if len(known) == _MAX_FORMATS:
             self.flush()
@@ -110,10 +114,9 @@ class Keeper:
         self._tape = Tape((*known, form), self._tape.min_bytes)
 
     def _call(self, call: "_Call", leaves: Sequence[Any] = (), keys: int = 0) -> Any:
-        layout = self._tape
         while True:
-            state = self.state
-            tape, count = layout.record((*self._key, self._keys_used % 2**32), self._records)
+            state, layout = self.state, self._tape
+            tape, count = layout.record((*self._key, self.keys_used % 2**32), self._records)
             if count < len(self._records) and call is not _ONLY_WRITES:
                 self._call(_ONLY_WRITES)
                 continue
@@ -121,7 +124,7 @@ class Keeper:
                 program = self._rehearsed(call, layout, state, tape, leaves)
                 with HeldSignals():
                     # A signal's handler may have used the buffer since the tape was made.
-                    if state is self.state:
+                    if state is self.state and layout is self._tape:
                         new, result = program(call, layout, state, tape, leaves)
                         self._commit(new, count, keys)
                         return result
@@ -129,7 +132,7 @@ class Keeper:
     def _commit(self, state: State, count: int, keys: int) -> None:
         if isinstance(state.cursor.size, jax.core.Tracer):
             raise traced_error()
-        self.state, self._keys_used = state, self._keys_used + keys
+        self.state, self.keys_used = state, self.keys_used + keys
         del self._records[:count]
         self._waiting_bytes, self._is_lent = sum(map(len, self._records)), False
 
@@ -149,13 +152,17 @@ class Keeper:
         ):
             yield
 
-    def _rehearsed(self, call: "_Call", layout: Tape, *inputs: Any) -> Callable[..., Any]:
+    def _rehearsed(
+        self, call: "_Call", layout: Tape, state: State, tape: np.ndarray, leaves: Sequence[Any]
+    ) -> Callable[..., Any]:
         """The program to run. A new one is compiled first, while Ctrl-C can still stop that."""
-        name = call, layout.formats
+        name = call, layout.formats, state.rows.slots, *(getattr(x, "shape", ()) for x in leaves)
         if name not in self._programs:
             if len(self._programs) == _MAX_REHEARSED:
                 self._programs.clear()
-            self._programs[name] = self._choose(call, layout, *inputs)
+            # A handler that used the buffer now would trace a function from within its own trace.
+            with HeldSignals(but_ctrl_c=True):
+                self._programs[name] = self._choose(call, layout, state, tape, leaves)
         return self._programs[name]
 
     def _choose(self, *arguments: Any) -> Callable[..., Any]:
@@ -163,8 +170,7 @@ class Keeper:
         if traced.out_info[0].capacity != self.state.capacity:
             return _on_a_copy
         lowered = traced.lower()
-        # The second search leaves out jax.debug.print, which cannot fail.
-        if "callback" in lowered.as_text() and re.search(r"_callback\[", str(traced.jaxpr)):
+        if re.search(r"custom_call @\w*callback", lowered.as_text()):
             warnings.warn(_CALLBACK_WARNING, stacklevel=6)
             return _on_a_copy
         self._try_memory(lowered.compile().memory_analysis())
@@ -178,8 +184,9 @@ class Keeper:
 
 
 _CALLBACK_WARNING = (
-    "This call has a callback to Python. One that raised would destroy a state updated in place, "
-    "so the whole buffer is copied each time. Return the values, and use them outside the call."
+    "This call has a callback to Python, such as jax.debug.print. One that raised would destroy a "
+    "state updated in place, so the whole buffer is copied each time. Return the values, and use "
+    "them outside the call."
 )
 
 

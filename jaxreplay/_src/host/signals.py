@@ -14,9 +14,14 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class HeldSignals:
-    """A context whose signals reach their Python handlers only as it ends."""
+    """A context whose signals reach their Python handlers only as it ends.
 
-    def __init__(self) -> None:
+    Args:
+        but_ctrl_c: Lets `KeyboardInterrupt` through, and holds back only other handlers.
+    """
+
+    def __init__(self, but_ctrl_c: bool = False) -> None:
+        self._exempt = signal.default_int_handler if but_ctrl_c else None
         self._handlers: dict[int, Callable[..., Any]] = {}
         self._arrived: dict[int, Any] = {}
         self._is_holding = True
@@ -27,7 +32,7 @@ class HeldSignals:
             return
         try:
             for number in _SIGNALS:
-                if callable(handler := signal.getsignal(number)):
+                if callable(handler := signal.getsignal(number)) and handler is not self._exempt:
                     self._handlers[number] = handler
                     signal.signal(number, self._receive)
         except BaseException:

@@ -20,7 +20,7 @@ class Staging:
     """Writes always get a mask here, so that with one or without they compile only once."""
 
     def __init__(self, keeper: Keeper) -> None:
-        self._keeper, self.lock, self.schema = keeper, keeper.lock, keeper.state.schema
+        self._keeper, self.schema = keeper, keeper.state.schema
         axes = tuple(self.schema.axes.values())
         self._all_envs = np.ones(axes, bool)
         step = jax.tree.map(

@@ -61,6 +61,11 @@ class Format:
             parts += np.asarray(array, order="C"), padding
         return b"".join(parts)
 
+    def check(self, state: State) -> None:
+        """Raises now what a replay would raise later, when it would block all writes behind it."""
+        tape = jax.ShapeDtypeStruct((self.nbytes,), np.uint8)
+        jax.eval_shape(self.replay, tape, state, np.int32(0))
+
     def replay(self, tape: Array, state: State, offset: Array) -> _Carry:
         """Applies the record at `offset`, and gives the offset of the next."""
         leaves, at = [], _WORD

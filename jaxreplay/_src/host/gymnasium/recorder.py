@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from jaxreplay._src.host.buffer import Buffer
 from jaxreplay._src.host.gymnasium.tracker import Tracker
 from jaxreplay.episodes.index import Index
-from jaxreplay.episodes.state import State
+from jaxreplay.episodes.state import State, check_state
 from jaxreplay.pytrees import PyTree
 from jaxreplay.step import Step
 
@@ -61,11 +62,10 @@ class Recorder(RecordConstructorArgs):
                 "libraries, see jaxreplay.adapters."
             )
         options |= {"capacity": capacity, "frame_axis": frame_axis, "edit": edit, "extras": extras}
-        RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
+        self._saved_kwargs = _Options(options)  # Gymnasium puts them in `spec`.
         (VectorWrapper if isinstance(env, VectorEnv) else gymnasium.Wrapper).__init__(self, env)
         self._tracker = Tracker(env, **options)
         self._stepping_thread = threading.get_ident()
-        self._steps_when_read: dict[int, int] = {}
 
     @property
     def buffer(self) -> Buffer:
@@ -79,27 +79,28 @@ class Recorder(RecordConstructorArgs):
         A state that is assigned is taken over, and so is consumed by the next of those calls. It
         keeps its own capacity and options.
         """
-        self._steps_when_read[threading.get_ident()] = self._tracker.steps
         return self.buffer._keeper.lend()
 
     @state.setter
     def state(self, state: State) -> None:
-        thread = threading.get_ident()
         with self.buffer._keeper.lock:
-            steps = self._tracker.steps
-            is_behind = self._steps_when_read.get(thread, steps) != steps
-            if is_behind and thread != self._stepping_thread:
+            if threading.get_ident() != self._stepping_thread and self._differs_in_steps(state):
                 raise RuntimeError(
-                    "Another thread has stepped the env since this one read the state, and "
-                    "assigning would lose those steps. Change it through the Recorder's .buffer, "
-                    "with update_priorities or apply."
+                    "Another thread steps the env, and state lacks its latest steps, so assigning "
+                    "would lose them. Change it through the Recorder's .buffer, with "
+                    "update_priorities or apply. To start afresh, first reset in this thread."
                 )
             self._tracker.go_on_in(state)
-            self._steps_when_read.pop(thread, None)
+
+    def _differs_in_steps(self, state: State) -> bool:
+        check_state(state)
+        current = self.buffer._keeper.flush()
+        return not (
+            current.is_donated or np.array_equal(current.cursor.serial, state.cursor.serial)
+        )
 
     def snapshot(self) -> State:
         """A copy of `state` that stays usable."""
-        self._steps_when_read[threading.get_ident()] = self._tracker.steps
         return self.buffer.snapshot()
 
     def update_priorities(self, index: Index, errors: Any, *, mask: Any = None) -> None:
@@ -108,12 +109,19 @@ class Recorder(RecordConstructorArgs):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         """Resets the env, and closes the episodes that this cuts short as truncated."""
+        self._stepping_thread = threading.get_ident()
         return self._tracker.reset(seed, options)
 
     def step(self, action: Any) -> Any:
         """Steps the env, and records what it did."""
         self._stepping_thread = threading.get_ident()
         return self._tracker.step(action)
+
+
+class _Options(dict[str, Any]):
+    def __deepcopy__(self, memo: Any) -> "_Options":
+        """Each outer wrapper copies its `spec`, and a JAX device cannot be copied."""
+        return _Options(self)
 
 
 class SingleRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -11,6 +11,7 @@ from jaxreplay._src.host.buffer import Buffer
 from jaxreplay._src.host.gymnasium import resets
 from jaxreplay._src.host.gymnasium.spaces import Layout, Leaf
 from jaxreplay._src.host.gymnasium.stacks import Seen, Stacks
+from jaxreplay._src.host.gymnasium.wrappers import WrapperWatch
 from jaxreplay.arguments import check_type
 from jaxreplay.episodes.state import State
 from jaxreplay.pytrees import PyTree
@@ -45,15 +46,15 @@ class Tracker:
         obs = self._observations.example
         example = Step(obs, self._actions.example, 0.0, obs, False, False, extras)
         self.buffer = Buffer(example, capacity, num_envs=num_envs, **options)
-        self._staging = self.buffer._staging
-        self._schema = schema = self._staging.schema
+        self._schema = schema = self.buffer._staging.schema
         self._axes = tuple(schema.axes.values())
         self._reward = Leaf("reward", (), schema.example.reward.dtype)
         self._stacks = Stacks(self._observations.leaves, self._axes)
+        self._watch = WrapperWatch(env, self._mode)
         self._games = resets.AtariGames.of(env)
         self._all, self._none = np.ones(self._axes, bool), np.zeros(self._axes, bool)
 
-        self.steps = 0
+        self._steps = 0
         self._was_reset = self._was_assigned = False
         self._seen: Seen | None = None
         # The envs whose next step is a transition, and no filler that returns a first observation.
@@ -102,7 +103,7 @@ class Tracker:
         self._seen, self._running = None, None
         self._just_reset, self._was_assigned = self._none, False
 
-        result = obs, reward, terminated, truncated, info = self._env.step(action)
+        result = obs, reward, terminated, truncated, info = self._watch.step(action)
 
         terminated, truncated = _TERMINATED.read(terminated, axes), _TRUNCATED.read(truncated, axes)
         ended = terminated | truncated
@@ -114,7 +115,7 @@ class Tracker:
             self._games.check(info, restarted if before else self._none)
         if any_ended:
             next_obs = self._with_final_obs(obs, ended, info)
-        elif self.steps < _FINAL_OBS_CHECKS:
+        elif self._steps < _FINAL_OBS_CHECKS:
             self._check_final_obs(obs, info)
         if stacks.names:
             if before:
@@ -148,9 +149,8 @@ class Tracker:
             if not mask.any():
                 return
             leaves = self._edited(self._edit, leaves, mask, info)
-        with self._staging.lock:
-            self.steps += 1
-            self._staging.add_leaves(leaves, mask)
+        self.buffer._staging.add_leaves(leaves, mask)
+        self._steps += 1
 
     def _edited(
         self, edit: Callable[..., Any], leaves: list[np.ndarray], mask: np.ndarray, info: Any
