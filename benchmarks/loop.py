@@ -61,7 +61,8 @@ def first_env(step: jrp.Step) -> jrp.Step:
     return jax.tree.map(lambda leaf: leaf[0], step)
 
 
-def ours(work: Workload, device: Any, ahead: bool) -> HostBuffer:
+def ours(work: Workload, device: Any, method: str, steps: list[jrp.Step]) -> Contender:
+    """A cycle that draws with `method`: "sample", "batches" or "apply"."""
     options: dict[str, Any] = {"priority": jrp.Priority() if work.prioritized else None}
     if device is not None:
         options |= {"device": device, "batch_sharding": jax.devices()[0]}
@@ -72,7 +73,7 @@ def ours(work: Workload, device: Any, ahead: bool) -> HostBuffer:
     buffer = jrp.Buffer(work.example(), work.capacity, num_envs=work.envs, **options)
     settings = {"beta": BETA, "hindsight": HINDSIGHT if work.hindsight else None}
     draw = functools.partial(buffer.sample, work.batch_size, view, **settings)
-    if ahead:
+    if method == "batches":
         draw = buffer.batches(work.batch_size, view, **settings).__next__
 
     def add_newest_frames(step: jrp.Step) -> None:
@@ -82,8 +83,16 @@ def ours(work: Workload, device: Any, ahead: bool) -> HostBuffer:
         batch = draw()
         return batch, batch.index
 
+    def train(state: jrp.State, key: Array, params: Array) -> tuple[jrp.State, Array]:
+        batch = jrp.sample(state, key, work.batch_size, view, **settings)
+        params, errors = learn(params, batch)
+        return jrp.update_priorities(state, batch.index, errors), params
+
+    add = add_newest_frames if has_frames else buffer.add
+    if method == "apply":
+        return cycles_of(work, add, functools.partial(buffer.apply, train), steps)
     update = buffer.update_priorities if work.prioritized else None
-    return HostBuffer(add_newest_frames if has_frames else buffer.add, sample, update)
+    return training(work, HostBuffer(add, sample, update), steps)
 
 
 def peers(work: Workload, steps: list[jrp.Step]) -> Iterator[tuple[str, HostBuffer, list[Any]]]:
@@ -122,23 +131,36 @@ def filled(work: Workload, add: Callable[[jrp.Step], Any], steps: list[Any]) -> 
     return stream
 
 
-def training(work: Workload, buffer: HostBuffer, steps: list[Any]) -> Contender:
-    stream, params = filled(work, buffer.add, steps), jnp.zeros((FEATURES, 6))
+def cycles_of(
+    work: Workload,
+    add: Callable[[jrp.Step], Any],
+    train: Callable[[Array], Array],
+    steps: list[Any],
+) -> Contender:
+    stream, params = filled(work, add, steps), jnp.zeros((FEATURES, 6))
 
     def cycle() -> None:
         nonlocal params
-        buffer.add(next(stream))
-        batch, index = buffer.sample()
-        params, errors = learn(params, batch)
-        if buffer.update:
-            buffer.update(index, errors)
+        add(next(stream))
+        params = train(params)
 
     return timed(cycle, lambda: params.block_until_ready())
 
 
-def learning_cell(work: Workload, device: Any, ahead: bool = False) -> dict[str, Contender]:
+def training(work: Workload, buffer: HostBuffer, steps: list[Any]) -> Contender:
+    def train(params: Array) -> Array:
+        batch, index = buffer.sample()
+        params, errors = learn(params, batch)
+        if buffer.update:
+            buffer.update(index, errors)
+        return params
+
+    return cycles_of(work, buffer.add, train, steps)
+
+
+def learning_cell(work: Workload, device: Any, method: str = "sample") -> dict[str, Contender]:
     steps = env_steps(work)
-    contenders = {"jaxreplay": training(work, ours(work, device, ahead), steps)}
+    contenders = {"jaxreplay": ours(work, device, method, steps)}
     return contenders | {name: training(work, *peer) for name, *peer in peers(work, steps)}
 
 
@@ -189,16 +211,18 @@ def cells(device: Any) -> Iterator[tuple[str, Callable[[], dict[str, Contender]]
         work = functools.partial(dataclasses.replace, sizes, envs=envs)
         cycles = {
             "`sample`": (learning_cell, work()),
-            "`batches`": (learning_cell, work(), True),
+            "`batches`": (learning_cell, work(), "batches"),
             "prioritized": (learning_cell, work(prioritized=True)),
             "3 steps": (learning_cell, work(view=jrp.Transitions(3, GAMMA))),
             "`Recorder.step` alone": (recording_cell, work()),
         }
         if sizes is VECTORS:
+            # With pixels, XLA would leave out all those that the learner skips.
+            cycles["prioritized in `apply`"] = learning_cell, work(prioritized=True), "apply"
             cycles["hindsight"] = learning_cell, work(obs="goals", hindsight=True)
-        for cycle, (cell, workload, *ahead) in cycles.items():
+        for cycle, (cell, workload, *method) in cycles.items():
             name = f"{cycle}, {data}, {envs} env{'s' * (envs > 1)}"
-            yield name, functools.partial(cell, workload, device, *ahead)
+            yield name, functools.partial(cell, workload, device, *method)
 
 
 def main() -> None:

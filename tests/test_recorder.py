@@ -436,6 +436,18 @@ def test_stacks_need_a_reset_after_a_step_that_raised():
     assert read_all(env.state).obs.ravel().tolist() == [1, 2, 5]
 
 
+def test_stacks_need_a_reset_after_other_steps_are_assigned():
+    env = Recorder(stacked(Counter(length=9)), CAPACITY, frame_axis=0)
+    env.reset()
+    empty = env.snapshot()
+    for _ in range(2):
+        env.step(0)
+        env.state = env.snapshot()
+    env.state = empty
+    with pytest.raises(ResetNeeded, match="another state was assigned"):
+        env.step(0)
+
+
 class FireReset(gymnasium.Wrapper):
     def reset(self, **options):
         self.env.reset(**options)

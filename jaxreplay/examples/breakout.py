@@ -32,8 +32,7 @@ def main(argv: list[str] | None = None) -> None:
     env = Recorder(atari, CAPACITY, frame_axis=0, mean_episode_length=100, seed=args.seed)
     atari.action_space.seed(args.seed)
     seen: list[list[bytes]] = [[] for _ in range(ENVS)]
-    obs, _ = env.reset(seed=args.seed)
-    ended = np.zeros(ENVS, bool)
+    obs, ended = env.reset(seed=args.seed)[0], np.zeros(ENVS, bool)
     for _ in range(STEPS):
         next_obs, _, terminated, truncated, _ = env.step(atari.action_space.sample())
         for i in np.flatnonzero(~ended):
@@ -47,10 +46,8 @@ def main(argv: list[str] | None = None) -> None:
         rows = zip(batch.index.env, batch.index.serial, batch.obs, batch.next_obs, strict=True)
         equal += sum(seen[i][serial - 1] == digest(*stacks) for i, serial, *stacks in rows)
 
-    held, drawn = len(env.buffer), BATCHES * BATCH_SIZE
-    print(
-        f"{held:,} of {sum(map(len, seen)):,} transitions held in {env.buffer.nbytes / 1e6:,.0f} MB"
-    )
+    held, drawn, megabytes = len(env.buffer), BATCHES * BATCH_SIZE, env.buffer.nbytes / 1e6
+    print(f"{held:,} of {sum(map(len, seen)):,} transitions held in {megabytes:,.0f} MB")
     print(f"as pairs of stacks they would take {held * 2 * obs[0].nbytes / 1e6:,.0f} MB")
     print(f"{equal:,} of {drawn:,} drawn pairs of stacks equal what the actor saw")
     if equal < drawn:

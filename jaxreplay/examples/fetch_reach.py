@@ -16,10 +16,9 @@ from jaxreplay.examples import mlp
 from jaxreplay.examples.mlp import Network, Params
 from jaxreplay.optional import require
 
-BATCHES = (40, 256)  # how many after each episode, and their size
+UPDATES = 40  # after each episode
 HIDDEN = 64
 GAMMA = 0.98
-VIEW = jrp.Transitions(gamma=GAMMA)
 RANDOM_ACTIONS = 0.3
 NOISE = 0.2
 EPISODES_PER_REPORT = 20
@@ -52,7 +51,8 @@ def value(params: Params, obs: Obs, action: Array) -> Array:
     return mlp.apply(params, jnp.concatenate([features(obs), action], -1))[:, 0]
 
 
-def learn(agent: Agent, batch: jrp.TransitionBatch) -> tuple[Agent, None]:
+@jax.jit
+def learn(agent: Agent, batch: jrp.TransitionBatch) -> Agent:
     next_action = policy(agent.actor.target_params, batch.next_obs)
     next_value = value(agent.critic.target_params, batch.next_obs, next_action)
     target = jnp.clip(batch.reward + batch.discount * next_value, -1 / (1 - GAMMA), 0)
@@ -64,13 +64,8 @@ def learn(agent: Agent, batch: jrp.TransitionBatch) -> tuple[Agent, None]:
         action = policy(params, batch.obs)
         return (action**2).mean() - value(agent.critic.params, batch.obs, action).mean()
 
-    return Agent(agent.actor.descend(actor_loss), agent.critic.descend(critic_loss)), None
-
-
-@jax.jit
-def train(agent: Agent, batches: jrp.TransitionBatch) -> Agent:
-    agent, _ = jax.lax.scan(learn, agent, batches)
-    return Agent(*(network.move_target(0.05) for network in agent))
+    networks = agent.actor.descend(actor_loss), agent.critic.descend(critic_loss)
+    return Agent(*(network.move_target(0.05 / UPDATES) for network in networks))
 
 
 def explore(rng: np.random.Generator, params: Params, obs: Obs) -> np.ndarray:
@@ -103,6 +98,7 @@ def main(argv: list[str] | None = None) -> None:
     test_env = gymnasium.make("FetchReach-v4")
     reward = jrp.goals.DistanceReward(test_env.get_wrapper_attr("distance_threshold"))
     hindsight = jrp.Hindsight(reward, probability=0 if args.no_hindsight else 0.8)
+    batches = env.buffer.batches(256, jrp.Transitions(gamma=GAMMA), hindsight=hindsight)
 
     rng = np.random.default_rng(args.seed)
     actor_key, critic_key = jax.random.split(jax.random.key(args.seed))
@@ -112,7 +108,8 @@ def main(argv: list[str] | None = None) -> None:
     )
     for episode in range(1, REPORTS * EPISODES_PER_REPORT + 1):
         play(env, functools.partial(explore, rng, agent.actor.params), int(rng.integers(2**31)))
-        agent = train(agent, env.buffer.sample(BATCHES, VIEW, hindsight=hindsight))
+        for _ in range(UPDATES):
+            agent = learn(agent, next(batches))
         if episode % EPISODES_PER_REPORT == 0:
             greedy = functools.partial(policy, agent.actor.params)
             rate = np.mean([play(test_env, greedy, seed) for seed in range(TEST_EPISODES)])

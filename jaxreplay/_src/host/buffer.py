@@ -20,7 +20,6 @@ from jaxreplay.arguments import check_key, check_type, positive_int, scalar
 from jaxreplay.creation import init, init_items
 from jaxreplay.episodes.extras import extras_write
 from jaxreplay.episodes.index import Index
-from jaxreplay.episodes.schema import summary
 from jaxreplay.episodes.state import State, check_state, size
 from jaxreplay.files.loading import load
 from jaxreplay.files.saving import save
@@ -109,26 +108,6 @@ class Buffer:
 
     def _replace_state(self, state: State) -> None:
         """For a `Recorder`, whose `state` can be assigned."""
-        check_state(state)
-        if not is_concrete(state):
-            raise traced_error()
-        old = self._keeper.state
-        if state.num_envs != old.num_envs:
-            raise ValueError(
-                f"state must have this env's num_envs={old.num_envs}, got {state.num_envs}. A "
-                "dataset importer takes num_envs too."
-            )
-        if state.schema != old.schema:
-            raise ValueError(
-                f"state must hold this env's steps, {summary(old.schema.example)}, got "
-                f"{summary(state.schema.example)}. Use one with the same spaces and frame_axis."
-            )
-        state.check_takes_steps()
-        if old.priorities and not state.priorities:
-            raise ValueError(
-                "This Recorder has priorities, but state has none, so they would stop working. "
-                "Make or import the state with priority=, or the Recorder without it."
-            )
         self._lasting.clear()
         self._keeper.replace(state)
 
@@ -313,7 +292,8 @@ class Buffer:
             self._note_possible(name, request.view, request.needed, request.beta is not None)
         if self._batch_sharding is None:
             return batches
-        return jax.device_put(batches, self._batch_sharding)
+        with jax.transfer_guard_device_to_host("allow"):
+            return jax.device_put(batches, self._batch_sharding)
 
 
 def _draw_one(state: State, keys: Any, request: Request, key: Array | None) -> tuple[State, Any]:

@@ -78,7 +78,7 @@ class Keeper:
             self._records += records
             self._waiting_bytes += form.nbytes * len(records)
             if self._is_lent or self._waiting_bytes > self._tape.room:
-                self._call(_ONLY_WRITES)
+                self.flush()
 
     def flush(self) -> State:
         # This may be called while JAX traces, for example by a signal's handler.

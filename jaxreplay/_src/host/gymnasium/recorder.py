@@ -11,9 +11,11 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 from jaxreplay._src.host.buffer import Buffer
 from jaxreplay._src.host.gymnasium.tracker import Tracker
+from jaxreplay._src.host.keeper import traced_error
 from jaxreplay.episodes.index import Index
+from jaxreplay.episodes.schema import summary
 from jaxreplay.episodes.state import State, check_state
-from jaxreplay.pytrees import PyTree
+from jaxreplay.pytrees import PyTree, is_concrete
 from jaxreplay.step import Step
 
 
@@ -83,21 +85,18 @@ class Recorder(RecordConstructorArgs):
 
     @state.setter
     def state(self, state: State) -> None:
-        with self.buffer._keeper.lock:
-            if threading.get_ident() != self._stepping_thread and self._differs_in_steps(state):
+        keeper = self.buffer._keeper
+        with keeper.lock:
+            old = keeper.flush()
+            _check_fits(state, old)
+            same_steps = old.is_donated or np.array_equal(old.cursor.serial, state.cursor.serial)
+            if not same_steps and threading.get_ident() != self._stepping_thread:
                 raise RuntimeError(
                     "Another thread steps the env, and state lacks its latest steps, so assigning "
                     "would lose them. Change it through the Recorder's .buffer, with "
                     "update_priorities or apply. To start afresh, first reset in this thread."
                 )
-            self._tracker.go_on_in(state)
-
-    def _differs_in_steps(self, state: State) -> bool:
-        check_state(state)
-        current = self.buffer._keeper.flush()
-        return not (
-            current.is_donated or np.array_equal(current.cursor.serial, state.cursor.serial)
-        )
+            self._tracker.go_on_in(state, same_steps)
 
     def snapshot(self) -> State:
         """A copy of `state` that stays usable."""
@@ -116,6 +115,28 @@ class Recorder(RecordConstructorArgs):
         """Steps the env, and records what it did."""
         self._stepping_thread = threading.get_ident()
         return self._tracker.step(action)
+
+
+def _check_fits(state: State, old: State) -> None:
+    check_state(state)
+    if not is_concrete(state):
+        raise traced_error()
+    if state.num_envs != old.num_envs:
+        raise ValueError(
+            f"state must have this env's num_envs={old.num_envs}, got {state.num_envs}. A "
+            "dataset importer takes num_envs too."
+        )
+    if state.schema != old.schema:
+        raise ValueError(
+            f"state must hold this env's steps, {summary(old.schema.example)}, got "
+            f"{summary(state.schema.example)}. Use one with the same spaces and frame_axis."
+        )
+    state.check_takes_steps()
+    if old.priorities and not state.priorities:
+        raise ValueError(
+            "This Recorder has priorities, but state has none, so they would stop working. "
+            "Make or import the state with priority=, or the Recorder without it."
+        )
 
 
 class _Options(dict[str, Any]):

@@ -61,9 +61,11 @@ class Tracker:
         self._running: np.ndarray | None = self._all
         self._just_reset = self._none
 
-    def go_on_in(self, state: State) -> None:
+    def go_on_in(self, state: State, same_steps: bool) -> None:
         self.buffer._replace_state(state)
         self._was_assigned = True
+        if self._stacks.names and not same_steps and not self._just_reset.all():
+            self._seen = None
 
     def reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, Any]:
         # Read first, since Gymnasium removes it from the options.
@@ -140,8 +142,8 @@ class Tracker:
             )
         if self._seen is None and self._stacks.names:
             raise ResetNeeded(
-                "The last call raised, so a frame may be missing, and this episode's stacks could "
-                "not be rebuilt. Call reset before step."
+                "The last call raised or another state was assigned, so a frame may be missing, "
+                "and this episode's stacks could not be rebuilt. Call reset before step."
             )
 
     def _store(self, leaves: list[np.ndarray], mask: np.ndarray, info: Any) -> None:
