@@ -1,5 +1,6 @@
 """Real signals and real threads, against a `Buffer` and a `Recorder`."""
 
+import itertools
 import os
 import random
 import signal
@@ -93,11 +94,12 @@ def test_signals_lose_no_finished_step_and_store_no_false_one(number, times):
 @posix
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_recorder_that_is_interrupted_saves_every_finished_step(tmp_path):
-    env, finished = Recorder(Endless(), CAPACITY), []
+    env, calls = Recorder(Endless(), CAPACITY), []
     env.reset()
 
     def loop():
-        finished.append(env.step(0)[0])
+        calls.append(None)
+        calls[-1] = env.step(0)[0]
         env.buffer.sample(4)
 
     loop()
@@ -105,8 +107,10 @@ def test_a_recorder_that_is_interrupted_saves_every_finished_step(tmp_path):
     jrp.save(tmp_path / "buffer.npz", env.state)
     steps = read_all(jrp.load(tmp_path / "buffer.npz"))
     assert (steps.next_obs == steps.obs + 1).all()
-    # A step has an observation to start from if the one before it has finished too.
-    assert set(finished) & {t + 1 for t in finished} <= set(steps.next_obs.tolist())
+    # A step has an observation to start from if the call before it has finished too.
+    finished = {obs for earlier, obs in itertools.pairwise(calls) if earlier and obs}
+    assert len(finished) > 200
+    assert finished <= set(steps.next_obs.tolist())
 
 
 @posix

@@ -21,6 +21,7 @@ def over(devices):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("standard_promotion")
 def test_two_processes_train_and_save_and_one_resumes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
