@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import queue
 import random
 import signal
 import sys
@@ -36,11 +37,11 @@ class Endless(gymnasium.Env):
 
 def interrupt(loop, times, number=signal.SIGINT):
     """Calls `loop` over and over, and sends a signal at random moments from another thread."""
-    rng, armed = random.Random(0), threading.Semaphore(0)
+    rng, armed = random.Random(0), queue.SimpleQueue()
 
     def send():
         for _ in range(times):
-            armed.acquire()
+            armed.get()
             time.sleep(rng.uniform(0, 0.002))
             os.kill(os.getpid(), number)
 
@@ -51,11 +52,11 @@ def interrupt(loop, times, number=signal.SIGINT):
     try:
         for _ in range(times):
             try:
-                armed.release()
-                # Python drops an interrupt that lands in a finalizer.
-                deadline = time.monotonic() + 5
-                while time.monotonic() < deadline:
+                armed.put(None)
+                # Python drops an interrupt that lands in a finalizer, so this has an end.
+                for _ in range(CAPACITY // 250):
                     loop()
+                time.sleep(5)
             except KeyboardInterrupt:
                 pass
         sender.join()
