@@ -124,7 +124,8 @@ def test_only_donation_consumes_a_state(write):
     copied = write(state)
     expected = jax.tree.map(np.array, copied)
     write(copied, donate=True)
-    chex.assert_trees_all_equal(state, before)
+    # Before JAX 0.12, a NumPy view of a leaf would turn its donation into a copy.
+    chex.assert_trees_all_equal(jax.tree.map(jax.numpy.copy, state), before)
     chex.assert_trees_all_equal(write(state, donate=True), expected)
     with pytest.raises(ValueError, match="donated"):
         write(state)
