@@ -12,7 +12,7 @@ from jaxreplay.pytrees import is_concrete
 # Each kind can express the ones before it.
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(len(_KINDS))
-_EVERYDAY_DTYPES = frozenset(map(np.dtype, (bool, np.int32, np.float32)))
+_EVERYDAY_DTYPES: frozenset[Any] = frozenset(map(np.dtype, (bool, np.int32, np.float32)))
 
 
 class _Scalar(np.ndarray):
