@@ -36,8 +36,7 @@ def created_on(device: Any, sharding: Any, create: Callable[[], T]) -> T:
 def home_of(state: Any) -> Sharding | None:
     """The sharding of a state that is tied to its devices; None if it is free to move or traced."""
     leaf = state.cursor.size
-    is_known = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return leaf.sharding if is_known and leaf.committed else None
+    return leaf.sharding if _is_on_devices(leaf) and leaf.committed else None
 
 
 def brought_to(home: Sharding, inputs: T) -> T:
@@ -45,8 +44,7 @@ def brought_to(home: Sharding, inputs: T) -> T:
     devices = home.device_set
 
     def is_away(leaf: PyTree) -> bool:
-        is_known = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-        return is_known and leaf.sharding.device_set != devices
+        return _is_on_devices(leaf) and leaf.sharding.device_set != devices
 
     # Arrays cannot be put on the devices of other processes.
     if not any(map(is_away, jax.tree.leaves(inputs))) or not home.is_fully_addressable:
@@ -70,3 +68,7 @@ def beside_state(compiled: FunctionT) -> FunctionT:
 
     wrapped: Any = call
     return wrapped
+
+
+def _is_on_devices(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)

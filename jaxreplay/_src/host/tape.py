@@ -36,6 +36,10 @@ class _Field(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def padded_bytes(self) -> int:
+        return self.nbytes + -self.nbytes % _WORD
+
 
 class Format:
     """The layout of the records of all writes that differ only in their values."""
@@ -43,9 +47,9 @@ class Format:
     def __init__(self, like: Write, fields: tuple[_Field, ...], treedef: Any) -> None:
         self._like, self.fields, self._treedef = like, fields, treedef
         self.number = next(_numbers)
-        self._padding = [bytes(-field.nbytes % _WORD) for field in fields]
+        self._padding = [bytes(field.padded_bytes - field.nbytes) for field in fields]
         self._start = np.uint32(self.number).tobytes()
-        self.nbytes = _WORD + sum(field.nbytes + -field.nbytes % _WORD for field in fields)
+        self.nbytes = _WORD + sum(field.padded_bytes for field in fields)
 
     @staticmethod
     def of(checked: Write) -> "Format | None":
@@ -71,7 +75,7 @@ class Format:
         leaves, at = [], _WORD
         for field in self.fields:
             leaves.append(_read(tape, offset + at, field))
-            at += field.nbytes + -field.nbytes % _WORD
+            at += field.padded_bytes
         checked = self._like._replace(arguments=self._treedef.unflatten(leaves))
         return write(state, checked), offset + at
 
