@@ -1,4 +1,6 @@
+import functools
 import itertools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ import jaxreplay as jrp
 from jaxreplay import adapters
 
 CAPACITY = 16
+pytestmark = pytest.mark.filterwarnings("ignore:JAXopt is no longer maintained")
 
 
 def test_gymnax_keeps_the_final_observation():
@@ -87,9 +90,29 @@ def test_jumanji_keeps_the_final_observation():
         adapters.from_jumanji(first, action, lossy)
 
 
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("name", ["Tetris", "PacMan"])
+def test_a_jumanji_time_limit_that_the_agent_cannot_see_is_a_truncation(name):
+    env = getattr(pytest.importorskip("jumanji.environments"), name)(time_limit=2)
+
+    def act(carry, _, says_when):
+        env_state, before = carry
+        action = env.action_spec.generate_value()
+        timed_out = env_state.step_count + 1 >= env.time_limit if says_when else None
+        env_state, after = env.step(env_state, action)
+        step = adapters.from_jumanji(before, action, after, autoreset=False, timed_out=timed_out)
+        return (env_state, after), step
+
+    first = jax.jit(env.reset)(jax.random.PRNGKey(0))
+    with pytest.raises(ValueError, match="Pass timed_out="):
+        jax.lax.scan(functools.partial(act, says_when=False), first, length=2)
+    _, steps = jax.lax.scan(functools.partial(act, says_when=True), first, length=2)
+    assert (steps.terminated.tolist(), steps.truncated.tolist()) == ([0, 0], [0, 1])
+    assert steps.extras["discount"].tolist() == [1, 1]
+
+
 def test_episode_goes_on_while_one_agent_does():
-    types = pytest.importorskip("jumanji.types")
-    after = types.TimeStep(
+    after = pytest.importorskip("jumanji.types").TimeStep(
         step_type=jnp.int8([1, 2, 2]),
         reward=jnp.zeros((3, 2)),
         discount=jnp.float32([[0, 1], [0, 1], [0, 0]]),
@@ -128,7 +151,6 @@ def brax_buffer():
     return jrp.init(jrp.Step(obs, np.zeros(1), 0.0, obs, False, False, 0), CAPACITY, num_envs=2)
 
 
-@pytest.mark.filterwarnings("ignore:JAXopt is no longer maintained")
 @pytest.mark.parametrize("parts", [range(7), [slice(0, 2), slice(2, 4), slice(4, 6), 6]])
 def test_brax_never_stores_a_reset_observation_as_a_successor(brax_rollout, parts):
     state = brax_buffer()
@@ -150,9 +172,103 @@ def test_brax_never_stores_a_reset_observation_as_a_successor(brax_rollout, part
     np.testing.assert_allclose(crashing.next_obs[:, 1], 0.02)
 
 
-@pytest.mark.filterwarnings("ignore:JAXopt is no longer maintained")
 def test_bad_brax_rollout_leaves_the_state_usable(brax_rollout):
     state = brax_buffer()
     with pytest.raises(ValueError, match=r"steps\.extras is missing"):
         adapters.extend_brax(state, *brax_rollout[0], donate=True)
     assert not state.is_donated
+
+
+def rollout_of(env, first, action, length):
+    def act(before, _):
+        after = env.step(before, action)
+        return after, (before.obs, action, after)
+
+    return jax.lax.scan(act, first, length=length)[1]
+
+
+def stored_by_both(rollout, **options):
+    """What each of two envs holds, which must be the same after `add_brax` and `extend_brax`."""
+    obs, action = jax.tree.map(lambda leaf: leaf[0, 0], rollout[:2])
+    empty = jrp.init(jrp.Step(obs, action, 0.0, obs, False, False), 32, num_envs=2)
+    extended = jax.jit(functools.partial(adapters.extend_brax, **options))(empty, *rollout)
+    added, _ = jax.lax.scan(lambda s, x: (adapters.add_brax(s, *x, **options), 0), empty, rollout)
+    assert extended.unflagged_resets == added.unflagged_resets == 0
+    held = [[read_all(state, env=env) for env in range(2)] for state in (extended, added)]
+    jax.tree.map(np.testing.assert_array_equal, *held)
+    return held[0]
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("full_reset", [False, True])
+@pytest.mark.parametrize(("action_repeat", "episode_length"), [(1, 5), (2, 9)])
+def test_mujoco_playground_time_outs_are_truncations(full_reset, action_repeat, episode_length):
+    playground = pytest.importorskip("mujoco_playground")
+
+    class Counts:
+        """Terminates once it has counted up to the action."""
+
+        def reset(self, _):
+            zero = jnp.zeros(())
+            return playground.State(zero, zero, zero, zero, {}, {})
+
+        def step(self, state, action):
+            count = state.data + 1 / action_repeat
+            return state.replace(data=count, obs=count, done=jnp.float32(count >= action))
+
+    env = playground.wrapper.wrap_for_brax_training(
+        Counts(), episode_length, action_repeat, full_reset=full_reset
+    )
+    first = env.reset(jax.random.split(jax.random.PRNGKey(0)))
+    rollout = rollout_of(env, first, jnp.array([99.0, 2.0]), 10)
+    with pytest.raises(ValueError, match="Pass episode_length="):
+        stored_by_both(rollout)
+
+    endless, short = stored_by_both(rollout, episode_length=episode_length)
+    assert endless.next_obs.tolist() == [1, 2, 3, 4] * 2
+    assert (endless.truncated.tolist(), endless.terminated.any()) == ([0, 0, 0, 1] * 2, False)
+    assert (short.terminated.tolist(), short.truncated.any()) == ([0, 1] * 5, False)
+
+    # A termination on the limit's own step is kept if it shows, and is otherwise left out.
+    rollout = rollout_of(env, first, jnp.array([5.0, 5.0]), 10)
+    both, _ = stored_by_both(rollout, episode_length=episode_length)
+    assert (both.terminated.sum(), both.truncated.sum()) == ((0, 2) if full_reset else (2, 0))
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize(("gymnax_limit", "brax_limit"), [(5, None), (5, 5), (99, 5)])
+def test_gymnax_as_brax_keeps_its_truncated_steps(gymnax_limit, brax_limit):
+    training = pytest.importorskip("brax.envs").training
+    bare, params = pytest.importorskip("gymnax").make("CartPole-v1")
+    params = params.replace(max_steps_in_episode=gymnax_limit)
+    env = pytest.importorskip("gymnax.wrappers.brax").GymnaxToBraxWrapper(bare)
+    env.reset = functools.partial(env.reset, params=params)
+    env = training.wrap(env, brax_limit) if brax_limit else training.VmapWrapper(env)
+    first = env.reset(jax.random.split(jax.random.PRNGKey(0)))
+    action = jnp.array([0, 1])
+    # scan needs the dtypes that brax's flags have after a step.
+    stepped = jax.eval_shape(env.step, first, action)
+    first = jax.tree.map(lambda x, to: jnp.asarray(x, to.dtype), first, stepped)
+    rollout = rollout_of(env, first, action, 10)
+    for held in stored_by_both(rollout):
+        assert (held.truncated.tolist(), held.terminated.any()) == ([0, 0, 0, 0, 1] * 2, False)
+        # Every push speeds the cart up, while a reset would stop it.
+        assert (abs(held.next_obs[:, 1]) > abs(held.obs[:, 1]))[[4, 9]].all()
+
+
+def test_a_step_that_terminates_and_times_out_is_a_termination():
+    info = {"terminated": True, "truncated": True, "final_observation": 5.0}
+    after = types.SimpleNamespace(obs=0.0, reward=1.0, done=True, info=info)
+    state = jrp.init(jrp.Step(0.0, 0, 0.0, 0.0, False, False), CAPACITY)
+    batch = read_all(adapters.add_brax(state, 4.0, 0, after))
+    assert (batch.terminated.tolist(), batch.next_obs.tolist()) == ([True], [5])
+
+
+@pytest.mark.parametrize(
+    ("key", "remedy"),
+    [("_env_params", "gymnax>=1"), ("AutoResetWrapper_done_count", "episode_length=")],
+)
+def test_a_wrapper_that_may_hide_time_outs_is_refused(key, remedy):
+    after = types.SimpleNamespace(obs=0.0, reward=1.0, done=False, info={key: 0})
+    with pytest.raises(ValueError, match=remedy):
+        adapters.add_brax(brax_buffer(), 0.0, 0, after)
