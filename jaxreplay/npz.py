@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import pathlib
+import re
 import shutil
 import uuid
 import zipfile
@@ -17,6 +18,8 @@ import numpy as np
 Path = str | os.PathLike[str]
 
 _BEST_DEFLATE_RATIO = 1032
+# pathlib turns "gs://" into "gs:/". A scheme of one letter is a Windows drive.
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:-]+:/")
 
 
 class StoredArray:
@@ -48,7 +51,7 @@ class StoredArray:
 @contextmanager
 def open_npz(path: Path) -> Iterator[dict[str, StoredArray]]:
     """The arrays by name. Damage raises `ValueError`, also where it shows only while reading."""
-    with open(os.path.expanduser(path), "rb") as file, ExitStack() as members:
+    with _local_file(path).open("rb") as file, ExitStack() as members:
         try:
             yield _open_members(file, members)
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
@@ -103,9 +106,10 @@ def write_npz(path: Path, arrays: Mapping[str, Blocks]) -> None:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """A file that replaces `path` only once all of it is on disk."""
-    target = pathlib.Path(path).expanduser().resolve()
-    if target.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Pass the path of a file in it.")
+    target = _local_file(path).resolve()
+    # A rename ignores the old file's permissions, and `os.access` lets root write anything.
+    if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
+        raise PermissionError(f"{path} is read-only. Make it writable, or pass another path.")
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -118,3 +122,19 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _local_file(path: Path) -> pathlib.Path:
+    """`path`, which must name a regular file or one that does not exist yet."""
+    text = os.path.expanduser(os.fsdecode(path))
+    if _URL.match(text):
+        raise ValueError(
+            f"{text} is a URL, but only local files are read and written. Pass a local path, and "
+            "copy the file to or from there with your storage's own tool."
+        )
+    file = pathlib.Path(text)
+    if os.path.basename(text) in ("", ".", "..") or file.is_dir():
+        raise IsADirectoryError(f"{text!r} is a folder's path. Pass the path of a file in it.")
+    if file.exists() and not file.is_file():
+        raise OSError(f"{text} is a pipe, socket or device. Pass the path of a regular file.")
+    return file
