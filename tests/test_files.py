@@ -3,6 +3,7 @@ import functools
 import io
 import itertools
 import json
+import os
 import pathlib
 import signal
 import subprocess
@@ -18,6 +19,7 @@ import pytest
 from helpers import KEY, all_indices, filled, random_history, read_all, scalar_step, stack
 
 import jaxreplay as jrp
+from jaxreplay.datasets import from_ogbench
 from jaxreplay.files import tables
 
 VERSION_1 = pathlib.Path(__file__).parent / "files" / "version_1.npz"
@@ -158,6 +160,27 @@ def with_manifest(**changes):
     return {"manifest": np.frombuffer(json.dumps(manifest).encode(), np.uint8)}
 
 
+def nested(depth):
+    structure = b'{"list": [' * depth + b"null" + b"]}" * depth
+    text = with_manifest(structure="here")["manifest"].tobytes().replace(b'"here"', structure)
+    return {"manifest": np.frombuffer(text, np.uint8)}
+
+
+def with_entry(name, position, value):
+    with np.load(VERSION_1) as arrays:
+        array = arrays[name]
+    (array.view(np.uint8) if array.dtype == bool else array)[position] = value
+    return {name: array}
+
+
+def refusal(path, changes):
+    with np.load(VERSION_1) as arrays:
+        np.savez(path, **{**arrays, **changes})
+    with pytest.raises(ValueError, match=path.name) as error:
+        jrp.load(path)
+    return error
+
+
 HUGE = {"streams/steps": np.array([2**28] * 2), "streams/written": np.array([2**28] * 2)}
 
 
@@ -175,13 +198,49 @@ HUGE = {"streams/steps": np.array([2**28] * 2), "streams/written": np.array([2**
         (HUGE, "do not fit its capacity"),
         ({"episode_lengths": np.int32([1, 1, 1, 1])}, "do not add up"),
         ({"masses": np.zeros(7, np.float32)}, r"declares float32\[8\] for masses"),
+        *[(nested(depth), "manifest") for depth in (300, 450, 100_000)],
+        (with_manifest(observations_per_env=2**29), "do not agree"),
+        (with_manifest(stack=[2**40, 2**40]), "declares a buffer of"),
+        (with_manifest(stack=[1] * 70), "no valid stack"),
+        (with_manifest(priority_starts=None), "declares no priorities"),
+        *[(with_entry("masses", 3, x), "masses") for x in (np.nan, -1, np.inf, 1e-35, 1e35)],
+        *[
+            (with_entry(f"priority/{name}", 0, x), name)
+            for name in ("alpha", "epsilon", "largest")
+            for x in (np.nan, -1, np.inf)
+        ],
+        (with_entry("priority/largest", 0, 0), "largest"),
+        (with_entry("terminated", 0, 1), "does not end its episode"),
+        (with_entry("truncated", 3, 1), "does not end its episode"),
+        (with_entry("truncated", 1, 2), "does not end its episode"),
+        (with_entry("streams/is_open", 0, 2), "counters"),
+        (with_entry("streams/unflagged_resets", 0, 2**32), "counters"),
+        (with_entry("episode_lengths", 0, 99), "do not add up"),
     ],
 )
 def test_a_file_that_is_not_right_says_why(path, changes, message):
-    with np.load(VERSION_1) as arrays:
-        np.savez(path, **{**arrays, **changes})
-    with pytest.raises(ValueError, match=message):
-        jrp.load(path)
+    refusal(path, changes).match(message)
+
+
+def test_the_smallest_and_the_largest_masses_load(path):
+    state = jrp.extend(jrp.init_items(0, 3, priority=jrp.Priority(1, 0)), [0, 1, 2])
+    state = jrp.update_priorities(state, jrp.locate(state, [0, 1, 2]), [0, 1e-35, 1e35])
+    chex.assert_trees_all_equal(reloaded(path, state).priorities, state.priorities)
+
+
+def test_a_wrong_type_anywhere_in_the_manifest_is_refused(path):
+    def variants(value):
+        """`value`, with one part at a time swapped for one of another type."""
+        yield from (x for x in ("x", -1.5, [[]], {"x": 0}) if type(x) is not type(value))
+        if type(value) is int:
+            yield from (float(value), True)
+        if type(value) is list and value:
+            yield from ([x, *value[1:]] for x in variants(value[0]))
+        if type(value) is dict:
+            yield from (value | {key: x} for key in value for x in variants(value[key]))
+
+    for manifest in variants(json.loads(with_manifest()["manifest"].tobytes())):
+        refusal(path, {"manifest": np.frombuffer(json.dumps(manifest).encode(), np.uint8)})
 
 
 def test_an_array_that_declares_more_than_it_holds_is_refused(path):
@@ -242,6 +301,33 @@ def test_orbax_refuses_a_state_that_packs_other_steps_alike(tmp_path, other):
             checkpointer.restore(tmp_path / "step_1", target)
 
 
-def test_a_folder_is_refused_as_the_path(tmp_path):
-    with pytest.raises(IsADirectoryError, match="is a folder"):
-        jrp.save(tmp_path, jrp.init(scalar_step(), 5))
+@pytest.mark.parametrize(
+    ("where", "error", "message"),
+    [
+        ("gs://bucket/b.npz", ValueError, "is a URL.*local path"),
+        (pathlib.Path("s3://bucket/b.npz"), ValueError, "is a URL"),
+        ("simplecache::gs://bucket/b.npz", ValueError, "is a URL"),
+        *[(x, IsADirectoryError, "is a folder") for x in ("", ".", "ck/", "ck/.", "ck/a/..")],
+        ("pipe", OSError, "is a pipe"),
+        ("link", OSError, "is a pipe"),
+    ],
+)
+def test_a_path_that_is_no_local_file_is_refused(tmp_path, monkeypatch, where, error, message):
+    monkeypatch.chdir(tmp_path)
+    os.mkfifo("pipe")
+    os.symlink("pipe", "link")
+    save = functools.partial(jrp.save, state=jrp.init(scalar_step(), 5))
+    for call in (save, jrp.load, from_ogbench):
+        with pytest.raises(error, match=message):
+            call(where)
+    assert sorted(os.listdir()) == ["link", "pipe"]
+    assert pathlib.Path("link").is_fifo()
+
+
+def test_a_read_only_file_is_read_but_not_replaced(tmp_path):
+    path = tmp_path / "12:30" / "buffer.npz"
+    jrp.save(path, jrp.load(VERSION_1))
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="is read-only"):
+        jrp.save(path, jrp.init(scalar_step(), 5))
+    assert_is_version_1(jrp.load(path))

@@ -12,9 +12,9 @@ from jax import Array
 from jax.sharding import NamedSharding
 
 from jaxreplay._src.base.devices import created_on, home_of
-from jaxreplay.episodes.records import Cursor, tag_of
+from jaxreplay.episodes.records import MAX_EPISODE_LENGTH, Cursor, tag_of
 from jaxreplay.episodes.state import State
-from jaxreplay.files.manifest import read_manifest
+from jaxreplay.files.manifest import damaged, read_manifest
 from jaxreplay.files.tables import (
     Block,
     Leaf,
@@ -29,7 +29,7 @@ from jaxreplay.pytrees import PyTree, map_rows
 from jaxreplay.storage.packing import as_bits, from_bits
 from jaxreplay.storage.ring import Ring
 from jaxreplay.storage.shards import Shards
-from jaxreplay.storage.sum_tree import SumTree
+from jaxreplay.storage.sum_tree import MAX_MASS, MIN_MASS, SumTree
 
 _Read = Callable[[Block], np.ndarray]
 
@@ -40,10 +40,20 @@ def load(
     """Reads what `save` wrote. The same key then gives the same batch as before.
 
     Args:
+        path: A local file. One that is damaged, foreign or too new raises `ValueError`.
         like: The example given to `init`, or a state made from it. It is needed only for
             containers other than dicts, tuples and lists.
         sharding, device: As for `init`, whatever the saved state's were; by default those of a
             state given as `like`. With a sharding, every process must call `load`.
+
+    Returns:
+        The state, or the stack of states, that was saved.
+
+    >>> import tempfile, jaxreplay as jrp
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jrp.save(f"{folder}/buffer.npz", jrp.add(jrp.init_items(0, capacity=10), 7))
+    ...     int(jrp.size(jrp.load(f"{folder}/buffer.npz")))
+    1
     """
     if sharding is None and device is None and isinstance(like, State):
         sharding = like.sharding
@@ -73,6 +83,13 @@ class _Loader:
             & ((streams.episodes > 0) == (streams.steps > 0) * (not empty.holds_items))
             & (streams.observations <= empty.observations.slots),
             "its counts of steps and episodes do not fit its capacity",
+        )
+        self._check(
+            ((streams.written > 0) == (streams.steps > 0))
+            & (streams.is_open <= np.minimum(streams.episodes, 1))
+            & (streams.unflagged_resets <= np.minimum(streams.written, 2**31 - 1))
+            & ((streams.unflagged_resets == 0) | (streams.episodes > 0)),
+            "its counters do not fit the steps that it holds",
         )
         steps, observations = streams.steps.sum(), streams.observations.sum()
         for leaf in row_leaves(empty.schema):
@@ -133,7 +150,10 @@ class _Loader:
         oldest = np.diff(stream, prepend=-1) > 0
         held = streams.steps[stream] - later_steps
         self._check(
-            (lengths > 0) & (held > 0) & (~oldest | (held <= lengths)),
+            (lengths > 0)
+            & (lengths <= np.minimum(streams.written[stream] - later_steps, MAX_EPISODE_LENGTH))
+            & (held > 0)
+            & (~oldest | (held <= lengths)),
             "its episode lengths do not add up to its steps",
         )
         last_serial = (streams.written[stream] - later_steps).astype(np.uint32)
@@ -143,12 +163,19 @@ class _Loader:
         open_length[has_steps] = lengths[ends[has_steps] - 1] * streams.is_open[has_steps]
 
         def tags(block: Block) -> np.ndarray:
-            count = block.stop - block.start
-            episode = np.searchsorted(
-                episode_ends, np.arange(block.start, block.stop), side="right"
+            step = np.arange(block.start, block.stop)
+            owner = block.stream[: len(step)]
+            episode = np.searchsorted(episode_ends, step, side="right")
+            is_open = (episode == ends[owner] - 1) & (streams.is_open[owner] > 0)
+            ends_episode = (step == episode_ends[episode] - 1) & ~is_open
+            # As bytes, since a bool in a file may hold any of their values.
+            terminated, truncated = (_slice(x, block).view(np.uint8) for x in flags)
+            self._check(
+                (terminated | truncated) <= ends_episode,
+                "a step is terminated or truncated, but does not end its episode",
             )
-            slot = episode - (ends - streams.episodes)[block.stream[:count]]
-            return tag_of(slot.astype(np.int32), *(x[block.start : block.stop] for x in flags))
+            slot = episode - (ends - streams.episodes)[owner]
+            return tag_of(slot.astype(np.int32), terminated, truncated)
 
         return tags, [functools.partial(_slice, x) for x in (last_serial, lengths)], open_length
 
@@ -156,21 +183,29 @@ class _Loader:
         empty, streams, rows = self._empty.priorities, self._streams, self._empty.rows
         shards = self._empty.shards
         if empty is None:
+            self._check("masses" not in self._arrays, "it holds masses, but declares no priorities")
             return None
         stored = self._array("masses", streams.steps.sum(), (), np.float32)
         numbers: dict[str, Any] = {
-            name: self._put(self._array(f"priority/{name}", like.size, (), like.dtype)[:], like)
+            name: self._array(f"priority/{name}", like.size, (), like.dtype)[:]
             for name in empty.NUMBERS
             for like in [getattr(empty, name)]
         }
+        for name in ("alpha", "epsilon"):
+            self._check(
+                np.isfinite(numbers[name]) & (numbers[name] >= 0),
+                f"its {name} is negative or not finite",
+            )
+        self._check(_is_mass(numbers["largest"]), "its largest mass is NaN or out of range")
         masses = np.zeros((len(streams.steps), rows.slots), np.float32)
         for block in blocks(rows, streams.steps):
             values = _padded(_slice(stored, block), block)
+            self._check((values == 0) | _is_mass(values), "its masses are NaN or out of range")
             masses[block.stream, block.slots(rows, streams.rotation)] = values
         return dataclasses.replace(
             empty,
             tree=_tree_of(shards, shards.put(masses.reshape(*self._empty.cursor.size.shape, -1))),
-            **numbers,
+            **{name: self._put(x, getattr(empty, name)) for name, x in numbers.items()},
         )
 
     def _put(self, values: PyTree, types: PyTree) -> PyTree:
@@ -206,7 +241,11 @@ class _Loader:
 
     def _check(self, holds: Any, problem: str) -> None:
         if not np.all(holds):
-            raise ValueError(f"{self._name} is damaged: {problem}.")
+            raise damaged(self._name, problem)
+
+
+def _is_mass(values: np.ndarray) -> np.ndarray:
+    return (values >= MIN_MASS) & (values <= MAX_MASS)
 
 
 def _slice(values: Any, block: Block) -> np.ndarray:

@@ -31,8 +31,19 @@ from jaxreplay.storage.sum_tree import SumTree
 def save(path: Path, state: State) -> None:
     """Writes everything in `state`, or in a stack of states, to one npz file.
 
-    A file already at `path` is replaced only once the new one is whole. For a state that spans
-    processes, all of them must call `save`.
+    Args:
+        path: A local file; missing folders are made. A file already there is replaced only once
+            the new one is whole, and never if it is read-only.
+        state: If it spans processes, all of them must call `save`.
+
+    Returns:
+        Nothing, once the file is on disk.
+
+    >>> import os, tempfile, jaxreplay as jrp
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jrp.save(f"{folder}/buffer.npz", jrp.init_items(0, capacity=10))
+    ...     os.listdir(folder)
+    ['buffer.npz']
     """
     if isinstance(path, State):
         raise TypeError("save takes the path first: save(path, state).")
