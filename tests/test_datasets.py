@@ -22,6 +22,7 @@ from minari.data_collector import EpisodeBuffer
 import jaxreplay as jrp
 from jaxreplay import datasets
 from jaxreplay.datasets import blocks
+from jaxreplay.datasets.filling import StateOptions
 
 STEPS, EPISODES = 24, 6
 FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
@@ -344,6 +345,18 @@ def test_episodes_give_every_step(seed, form):
     assert_holds(datasets.from_episodes(map(form, episodes)), flatten(episodes))
 
 
+@pytest.mark.parametrize("form", [as_dict, columns])
+def test_a_generator_may_refill_its_arrays(form):
+    def refilled():
+        arrays = {key: np.resize(x, (STEPS, *x.shape[1:])) for key, x in form(record(0)[0]).items()}
+        for episode in map(form, record(0)):
+            for key, values in episode.items():
+                arrays[key][: len(values)] = values
+            yield {key: arrays[key][: len(values)] for key, values in episode.items()}
+
+    assert_holds(datasets.from_episodes(refilled()), flatten(record(0)))
+
+
 def test_episodes_that_lack_a_final_observation_are_reported():
     logged, expected = without_finals(record(0))
     with pytest.warns(datasets.SkippedRowsWarning) as caught:
@@ -359,8 +372,8 @@ def test_episodes_that_lack_a_final_observation_are_reported():
     [
         ({"observations": np.zeros((5, 2))}, r"episodes\[1\]\['observations'\] has 5 rows"),
         ({"observations": np.zeros((4, 3))}, r"shape \[3\], but earlier episodes have \[2\]"),
-        ({"terminals": [0, 1, 0]}, r"episodes\[1\]\['terminals'\] is set in row 1"),
-        ({"truncations": [1, 0, 0]}, r"\['truncations'\] is set in row 0"),
+        ({"terminals": [0, 1, 0]}, r"episodes\[1\]\['terminals'\] marks an end in row 1"),
+        ({"truncations": [1, 0, 0]}, r"\['truncations'\] marks an end in row 0"),
         ({"observations": np.zeros((3, 2)), "next_observations": np.ones((3, 2))}, "Split"),
         ({"actions": []}, r"\['observations'\] has 4 rows"),
     ],
@@ -376,8 +389,8 @@ def test_bad_episodes_are_refused_by_name(change, message):
     ("importer", "data", "message"),
     [
         (datasets.from_episodes, {"actions": [0]}, "a dict for each episode"),
-        (datasets.from_d4rl, [{}], "a dict of arrays"),
-        (datasets.from_ogbench, [{}], "a dict of arrays"),
+        (datasets.from_d4rl, [[0]], "a dict of arrays"),
+        (datasets.from_ogbench, [[0]], "a dict of arrays"),
         (datasets.from_ogbench, columns(record(0)[0]), "Use from_d4rl"),
         (datasets.from_d3rlpy, [{}], "Use from_episodes"),
         (datasets.from_minari, [{}], "MinariDataset"),
@@ -391,26 +404,6 @@ def test_another_format_is_refused(importer, data, message):
 def import_or_skip(module):
     with warnings.catch_warnings(action="ignore"):
         return pytest.importorskip(module)
-
-
-def test_d3rlpy_episodes_give_d3rlpys_own_transitions():
-    d3rlpy = import_or_skip("d3rlpy")
-    data = columns(flatten(without_finals(record(0))[0]), ["next_observations"])
-    data["observations"] = [data["observations"], -data["observations"][:, :1]]
-    dataset = d3rlpy.dataset.MDPDataset(**data)
-    with pytest.warns(datasets.SkippedRowsWarning):
-        batch = read_all(datasets.from_d3rlpy(dataset))
-    theirs = [
-        dataset.transition_picker(episode, t)
-        for episode in dataset.episodes
-        for t in range(episode.transition_count)
-    ]
-    assert batch.obs[1].tolist() == [step.observation[1].tolist() for step in theirs]
-    assert batch.action.tolist() == [step.action.tolist() for step in theirs]
-    assert batch.reward.tolist() == [step.reward.item() for step in theirs]
-    assert batch.terminated.tolist() == [step.terminal for step in theirs]
-    next_obs = batch.next_obs[0] * ~batch.terminated[:, None]
-    assert next_obs.tolist() == [step.next_observation[0].tolist() for step in theirs]
 
 
 # Minari
@@ -453,6 +446,14 @@ def test_minari_by_id_and_filtered(save_minari):
     assert_holds(datasets.from_minari(dataset), flatten(episodes[::-1]))
 
 
+def test_minaris_episodes_go_to_from_episodes(save_minari):
+    dataset = save_minari(map(as_dict, record(0)))
+    with pytest.raises(TypeError, match="Use from_episodes"):
+        datasets.from_minari(list(dataset))
+    for episodes in dataset, list(dataset):
+        assert_holds(datasets.from_episodes(episodes), flatten(record(0)))
+
+
 def test_minari_images_and_infos(save_minari):
     episode = as_dict(max(record(0), key=len))
     length = len(episode["actions"])
@@ -466,9 +467,12 @@ def test_minari_images_and_infos(save_minari):
 
 def test_a_minari_episode_that_lacks_an_observation_is_named(save_minari):
     episodes = [as_dict(steps) for steps in record(0)]
-    episodes[4]["observations"] = episodes[4]["observations"][:-1]
+    episodes.insert(4, columns(record(0)[4], ["next_observations"]))
+    dataset = save_minari(episodes)
     with pytest.raises(ValueError, match=r"dataset\[4\].*filter_episodes"):
-        datasets.from_minari(save_minari(episodes))
+        datasets.from_minari(dataset)
+    filtered = dataset.filter_episodes(lambda episode: episode.id != 4)
+    assert_holds(datasets.from_minari(filtered), flatten(record(0)))
 
 
 # OGBench
@@ -532,13 +536,26 @@ def test_ogbenchs_own_loader_gives_the_same_steps(compact, tmp_path):
 # Plumbing
 
 
-def test_only_a_long_import_shows_progress(monkeypatch, capsys):
-    data = columns(flatten(record(0)))
-    datasets.from_d4rl(data)
+def test_only_a_long_import_of_a_file_shows_progress(monkeypatch, capsys, tmp_path):
+    path = save_hdf5(tmp_path / "data.hdf5", columns(flatten(record(0))))
+    datasets.from_d4rl(path)
     assert not capsys.readouterr().err
     monkeypatch.setattr(blocks, "_SECONDS_BEFORE_PROGRESS", 0)
-    datasets.from_d4rl(data)
+    datasets.from_d4rl(path)
     assert "Importing: 100%" in capsys.readouterr().err
+
+
+def test_arrays_in_memory_need_no_extra(monkeypatch):
+    for module in ("tqdm", "h5py"):
+        monkeypatch.setitem(sys.modules, module, None)
+    episodes = record(0, termination_rate=0)
+    assert_holds(datasets.from_d4rl(columns(flatten(episodes))), flatten(episodes))
+    assert_holds(datasets.from_episodes(map(columns, episodes)), flatten(episodes))
+    assert_holds(datasets.from_ogbench(ogbench_arrays(episodes)), unrewarded(episodes))
+
+
+def test_every_option_of_init_is_typed_for_the_importers():
+    assert set(StateOptions.__annotations__) == {"spare_capacity", *jrp.init.__kwdefaults__}
 
 
 def test_importing_loads_no_optional_library():

@@ -47,6 +47,8 @@ def regroup(pieces: Iterable[Step], size: int) -> Iterator[tuple[Step, np.ndarra
         yield take(join(waiting), np.arange(size) % count), np.arange(size) < count
 
 
-def with_progress(blocks: Iterable[Any], description: str, total: int) -> Iterable[Any]:
+def with_progress(blocks: Iterable[Any], description: str, total: int, show: bool) -> Iterable[Any]:
+    if not show:
+        return blocks
     tqdm = require("tqdm", "datasets").tqdm
     return tqdm(blocks, description, total, unit="block", delay=_SECONDS_BEFORE_PROGRESS)

@@ -1,158 +1,161 @@
-"""Datasets that come as separate episodes: dicts, d3rlpy's and Minari's."""
+"""Datasets that come as separate episodes."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from jaxreplay.arguments import check_type
-from jaxreplay.datasets.blocks import read
+from jaxreplay.datasets.blocks import join, read
 from jaxreplay.datasets.fields import Fields, extra_keys
-from jaxreplay.datasets.filling import fill
-from jaxreplay.datasets.jumps import refuse_jumps, row_shapes
-from jaxreplay.datasets.rows import Rows, report_skipped
+from jaxreplay.datasets.filling import StateOptions, fill_rows
+from jaxreplay.datasets.jumps import (
+    find_repeats,
+    find_resets,
+    jumps_and_repeats,
+    nearly_all,
+    refuse_jumps,
+    row_shapes,
+)
+from jaxreplay.datasets.layouts import dummy_row_error, has_dummy_rows, terminations, to_rows
+from jaxreplay.datasets.markers import marked_ends
+from jaxreplay.datasets.rows import Rows
 from jaxreplay.episodes.state import State
-from jaxreplay.optional import require
 from jaxreplay.pytrees import PyTree
 from jaxreplay.step import Step
 
 _STEP_KEYS = {"observations": "obs", "actions": "action", "rewards": "reward", "extras": "extras"}
+_CHANCE_REPEATS = 3
 
 
 def from_episodes(
-    episodes: Iterable[Mapping[str, Any]],
+    episodes: Iterable[Any],
     *,
     extras: Iterable[str] = (),
-    spare_capacity: int = 0,
-    **options: Any,
+    default_reward: float | None = None,
+    trust_final_observations: bool = False,
+    **options: Unpack[StateOptions],
 ) -> State:
-    """Imports a dict for each episode. The other arguments are described in `jaxreplay.datasets`.
+    """Imports a dict for each episode, or a dataclass such as Minari's `EpisodeData`.
 
     Args:
         episodes: Each has T `actions` and `rewards`; T + 1 `observations`, or T and perhaps
-            `next_observations`; and `terminals`, as T flags or as one for the episode.
+            `next_observations`; and `terminals`, as T flags or as one for the episode. Or it has
+            the stacked steps of an RLDS episode.
+        extras: Further keys to keep, such as `"infos/qpos"`. They become a dict in `Step.extras`.
+        default_reward: The reward of every step of an episode that has no rewards.
+        trust_final_observations: Keeps an episode's final observation even if the next episode
+            starts with it, which otherwise is taken as a sign that it came from a reset.
+        options: `spare_capacity`, and those of `init`. See `jaxreplay.datasets`.
+
+    Returns:
+        A state that holds the episodes, each of them closed.
 
     Warns:
         SkippedRowsWarning: If an episode that did not terminate lacks its final observation.
+
+    >>> import jaxreplay as jrp
+    >>> episode = {"obs": [0, 1, 2], "action": [1, 0], "reward": [0, 1], "terminals": True}
+    >>> int(jrp.size(from_episodes([episode])))
+    2
     """
-    return _import(episodes, extras, spare_capacity, options)
+    # A generator may refill the same arrays for each episode.
+    copy = not isinstance(episodes, list | tuple)
+    parts: dict[int | None, Rows] = {}
+    dummy_rows, next_keys = [], []
+    for i, fields, rows in episode_rows(episodes, "episodes", extras, default_reward, copy=copy):
+        parts[i] = rows
+        dummy_rows.append(has_dummy_rows(fields, rows))
+        next_keys.append("next_observations" in fields)
+    if parts and all(dummy_rows):
+        raise dummy_row_error("episodes")
+    if not trust_final_observations:
+        parts |= _without_resets(parts, any(next_keys))
+    return fill_rows(parts, options, progress=False)
 
 
-def from_d3rlpy(dataset: Any, *, spare_capacity: int = 0, **options: Any) -> State:
-    """Imports d3rlpy's episodes. The other arguments are described in `jaxreplay.datasets`.
-
-    Args:
-        dataset: A d3rlpy `ReplayBuffer` or `MDPDataset`, or a list of its `Episode`s.
-
-    Warns:
-        SkippedRowsWarning: If an episode timed out, since d3rlpy keeps no final observations.
-    """
-    episodes = map(_d3rlpy_fields, getattr(dataset, "episodes", dataset))
-    return _import(episodes, (), spare_capacity, options)
-
-
-def from_minari(
-    dataset: Any, *, extras: Iterable[str] = (), spare_capacity: int = 0, **options: Any
-) -> State:
-    """Imports a Minari dataset. The other arguments are described in `jaxreplay.datasets`.
-
-    Args:
-        dataset: A `MinariDataset`, which may be filtered, or the id of a downloaded one.
-    """
-    minari = require("minari", "minari")
-    dataset = minari.load_dataset(dataset) if isinstance(dataset, str) else dataset
-    check_type("dataset", dataset, minari.MinariDataset, "Pass one, or its id.")
-    metadata = dataset.storage.get_episode_metadata(dataset.episode_indices)
-    lengths = np.array([episode["total_steps"] for episode in metadata], int)
-
-    def transitions() -> Iterator[Step]:
-        episodes = map(vars, dataset.iterate_episodes())
-        for i, rows in _episode_rows(episodes, extras, "dataset"):
-            if rows.steps.next_obs is None or len(rows.skipped) != lengths[i]:
-                raise ValueError(
-                    f"dataset[{i}] declares {lengths[i]} steps, but lacks as many 'actions' or "
-                    "one more of 'observations'. Leave it out with dataset.filter_episodes."
-                )
-            yield from rows.transitions()
-
-    return fill(lengths, transitions(), spare_capacity, **options)
-
-
-def _d3rlpy_fields(episode: Any) -> dict[str, Any]:
-    if not hasattr(episode, "serialize"):
-        raise TypeError(
-            f"dataset must hold d3rlpy Episodes, got {type(episode).__name__}. "
-            "Use from_episodes for dicts."
-        )
-    fields = episode.serialize()
-    # For d3rlpy a list holds the parts of an observation, and not rows.
-    if isinstance(fields["observations"], list):
-        fields["observations"] = tuple(fields["observations"])
-    return fields
-
-
-def _import(
-    episodes: Iterable[Any], extras: Iterable[str], spare_capacity: int, options: dict[str, Any]
-) -> State:
-    parts = dict(_episode_rows(episodes, extras, "episodes"))
-    skipped = [(i, len(rows.skipped) - 1) for i, rows in parts.items() if rows.skipped[-1]]
-    report_skipped(skipped, stacklevel=4)
-    lengths = np.array([length for rows in parts.values() for length in rows.episode_lengths], int)
-    pieces = (piece for rows in parts.values() for piece in rows.transitions())
-    return fill(lengths, pieces, spare_capacity, **options)
-
-
-def _episode_rows(
-    episodes: Iterable[Any], extras: Iterable[str], name: str
-) -> Iterator[tuple[int, Rows]]:
-    """The numbers and rows of the episodes that have a step."""
+def episode_rows(
+    episodes: Iterable[Any],
+    name: str,
+    extras: Iterable[str] = (),
+    default_reward: float | None = None,
+    *,
+    copy: bool = False,
+) -> Iterator[tuple[int, Fields, Rows]]:
+    """The episodes that have a step, with their numbers."""
     extras, expected = extra_keys(extras), dict[str, PyTree]()
     remedy = "Pass a list with a dict for each episode, or use the importer for its format."
     check_type(name, episodes, Iterable, remedy)
     for i, episode in enumerate(episodes):
+        # d3rlpy's episodes are dataclasses too, but their lists do not hold rows.
+        if dataclasses.is_dataclass(episode) and not hasattr(episode, "serialize"):
+            episode = {key.name: getattr(episode, key.name) for key in dataclasses.fields(episode)}
         check_type(f"{name}[{i}]", episode, Mapping, remedy)
-        fields = Fields(episode, f"{name}[{i}]")
-        if fields.rows == fields.length("rewards") == 0 and fields.length("observations") <= 1:
+        fields = Fields(episode, f"{name}[{i}]", copy=copy)
+        if not fields.rows:
+            fields.tree("observations", min(fields.length("observations"), 1))
+            fields.rewards(default_reward)
             continue
-        steps = _steps(fields, extras)
+        steps = _steps(fields, extras, default_reward)
         for key, field in _STEP_KEYS.items():
             if (shapes := row_shapes(getattr(steps, field))) != expected.setdefault(key, shapes):
                 raise ValueError(
                     f"{fields.name(key)} has rows of shape {shapes}, but earlier episodes have "
                     f"{expected[key]}. They must be the same."
                 )
-        yield i, Rows.of(steps)
+        yield i, fields, to_rows(fields, steps)
 
 
-def _steps(fields: Fields, extras: tuple[str, ...]) -> Step:
+def _steps(fields: Fields, extras: tuple[str, ...], default_reward: float | None) -> Step:
     rows, next_obs = fields.rows, fields.next_observations()
     has_final = next_obs is None and fields.length("observations") != rows
     obs = fields.tree("observations", rows + has_final)
+    has_timeouts = "timeouts" in fields
     steps = Step(
         obs=read(obs, 0, rows),
         action=fields.tree("actions"),
-        reward=fields.column("rewards"),
+        reward=fields.rewards(default_reward),
         next_obs=read(obs, 1, rows + 1) if has_final else next_obs,
-        terminated=_end_flags(fields, "terminals"),
-        truncated=_end_flags(fields, "timeouts") if "timeouts" in fields else np.zeros(rows, bool),
+        terminated=terminations(fields, extras, or_last=True),
+        truncated=fields.flags("timeouts", or_last=True) if has_timeouts else np.zeros(rows, bool),
         extras={key: _step_extra(fields, key) for key in extras} or None,
     )
+    terminals = fields.among(("terminals", "is_terminal", "discount")) or ["terminals"]
+    flags = {terminals[0]: steps.terminated[:-1], "timeouts": steps.truncated[:-1]}
+    for key, ends in [*flags.items(), *marked_ends(fields)]:
+        if (early := np.flatnonzero(ends[: rows - 1])).size:
+            raise ValueError(
+                f"{fields.name(key)} marks an end in row {early[0]}, but the episode goes on to "
+                f"row {rows - 1}. If the env was reset there, give from_episodes the pieces as "
+                "separate episodes. If it went on, give it the episode without that mark."
+            )
     if next_obs is not None:
-        refuse_jumps(fields, steps, "Split the episode at every such row.")
+        remedy = "Split the episode after every such row; only its last piece can terminate."
+        refuse_jumps(fields, jumps_and_repeats(fields, steps)[0], remedy)
     return steps
-
-
-def _end_flags(fields: Fields, key: str) -> np.ndarray:
-    flags = fields.flags(key, or_last=True)
-    if (early := np.flatnonzero(flags[:-1])).size:
-        raise ValueError(
-            f"{fields.name(key)} is set in row {early[0]}, but the episode goes on to row "
-            f"{fields.rows - 1}. Split it there or clear the flag, and use from_episodes."
-        )
-    return flags
 
 
 def _step_extra(fields: Fields, key: str) -> PyTree:
     """Of T + 1 values, as in Minari's infos, the first came from the reset and not from a step."""
     from_reset = fields.length(key) == fields.rows + 1
     return read(fields.tree(key, fields.rows + from_reset), from_reset, fields.rows + from_reset)
+
+
+def _without_resets(parts: dict[int | None, Rows], has_next_key: bool) -> dict[int | None, Rows]:
+    """The episodes whose final observation came from a reset, now lacking it."""
+    steps = {i: rows.steps for i, rows in parts.items() if rows.steps.next_obs is not None}
+    if len(steps) < 2:
+        return {}
+    last = join(read(s, len(s.reward) - 1, len(s.reward)) for s in steps.values())
+    following = join(read(s.obs, 0, 1) for s in list(steps.values())[1:])
+    repeats = find_repeats(read(last.obs, 0, -1), read(last.next_obs, 0, -1), following)
+    # T + 1 observations are seldom made by shifting, so there a few repeats are chance.
+    if not (has_next_key or (nearly_all(repeats) and len(repeats) > _CHANCE_REPEATS)):
+        return {}
+    resets = find_resets("episodes", np.append(repeats, False), last.terminated, last.truncated)
+    return {
+        i: parts[i].without_successors(steps[i].terminated)
+        for i, is_reset in zip(steps, resets, strict=True)
+        if is_reset
+    }

@@ -1,5 +1,6 @@
 """The named arrays of a dataset or an episode, checked. Those in a file stay there."""
 
+import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.arguments import scalar
 from jaxreplay.episodes.casting import as_array
 from jaxreplay.pytrees import PyTree
 
@@ -21,18 +23,28 @@ _SYNONYMS = {
 
 
 class Fields:
-    """Looks keys up in `source`, and checks that they have a row for each action."""
+    """Looks keys up in `source`, and checks that they have a row for each action.
 
-    def __init__(self, source: Mapping[str, Any], name: str) -> None:
-        self._source, self._name = source, name
+    Args:
+        from_file: The caller passed a path, so reading may be slow enough for a progress bar.
+        copy: The arrays may change or close before they are written to the state.
+    """
+
+    def __init__(
+        self, source: Mapping[str, Any], name: str, *, from_file: bool = False, copy: bool = False
+    ) -> None:
+        self._source, self.title, self.from_file, self._copy = source, name, from_file, copy
         self._found: dict[str, PyTree] = {}
         self.rows = self.length("actions")
 
     def __contains__(self, key: str) -> bool:
         return self._spelling(key) in self._source
 
+    def among(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if key in self]
+
     def name(self, key: str) -> str:
-        return f"{self._name}[{self._spelling(key)!r}]"
+        return f"{self.title}[{self._spelling(key)!r}]"
 
     def length(self, key: str) -> int:
         return _length(self.name(key), self._arrays(key))
@@ -52,8 +64,11 @@ class Fields:
         values = self.tree(key)
         if isinstance(values, dict | tuple):
             raise TypeError(f"{self.name(key)} must be one array, got a {type(values).__name__}.")
-        values = np.asarray(values[:])
-        return values[:, 0] if values.shape[1:] == (1,) else values
+        return _column(values)
+
+    def unchecked(self, key: str) -> np.ndarray:
+        """`column` for a key that may have any length and dtype, or be a single value."""
+        return _column(self._source[key])
 
     def flags(self, key: str, *, or_last: bool = False) -> np.ndarray:
         """With `or_last`, a single value stands for the last row's flag."""
@@ -64,7 +79,8 @@ class Fields:
         if values.ndim != 1:
             raise ValueError(
                 f"{self.name(key)} must have one flag a row, got shape {values.shape}. "
-                "Put the rows of several envs one after another."
+                "If an axis counts envs, give from_d4rl or from_ogbench a list with a dict for "
+                "each env. If it counts agents, reduce it with all()."
             )
         if (wrong := np.flatnonzero((values != 0) & (values != 1))).size:
             raise ValueError(
@@ -75,27 +91,47 @@ class Fields:
     def next_observations(self) -> PyTree:
         return self.tree("next_observations") if "next_observations" in self else None
 
+    def rewards(self, default: float | None) -> np.ndarray:
+        if "rewards" in self:
+            return self.column("rewards")
+        if default is None:
+            raise self.missing(
+                "rewards",
+                "Rename the key that holds them. If there is none, use from_ogbench for OGBench's "
+                "arrays, or else pass default_reward=0.",
+            )
+        return np.full(self.rows, scalar("default_reward", default), np.float32)
+
+    def missing(self, key: str, remedy: str) -> ValueError:
+        keys = textwrap.shorten(str(list(self._source)), 400)
+        return ValueError(f"{self.title} has no key {key!r}, only {keys}. {remedy}")
+
     def _arrays(self, key: str) -> PyTree:
         if key in self._found:
             return self._found[key]
         if (value := _look_up(self._source, self._spelling(key))) is None:
-            raise ValueError(
-                f"{self._name} has no key {key!r}, only {list(self._source)}. Add or rename it, "
-                "or use the importer for this format."
-            )
-        return self._found.setdefault(key, _as_arrays(self.name(key), value))
+            raise self.missing(key, "Add or rename it, or use the importer for this format.")
+        arrays = _as_arrays(self.name(key), value)
+        if self._copy:
+            arrays = jax.tree.map(lambda leaf: np.asarray(leaf).copy(), arrays)
+        return self._found.setdefault(key, arrays)
 
     def _spelling(self, key: str) -> str:
         if key not in _SYNONYMS:
             return key
         present = [name for name in (key, *_SYNONYMS[key]) if name in self._source]
         if len(present) > 1:
-            raise ValueError(f"{self._name} has the keys {present}, which mean the same. Keep one.")
+            raise ValueError(f"{self.title} has the keys {present}, which mean the same. Keep one.")
         return present[0] if present else key
 
 
 def extra_keys(extras: Iterable[str]) -> tuple[str, ...]:
     return (extras,) if isinstance(extras, str) else tuple(extras)
+
+
+def _column(value: Any) -> np.ndarray:
+    values = np.asarray(value[:] if getattr(value, "shape", ()) else value)
+    return values[:, 0] if values.shape[1:] == (1,) else values
 
 
 def _look_up(source: Any, key: str) -> Any:

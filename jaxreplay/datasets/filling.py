@@ -3,32 +3,52 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypedDict
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jaxreplay.arguments import non_negative, positive_int, scalar
 from jaxreplay.creation import init
 from jaxreplay.datasets.blocks import block_rows, regroup, take, with_progress
+from jaxreplay.datasets.rows import Rows, report_skipped
 from jaxreplay.episodes.index import locate
 from jaxreplay.episodes.state import State
 from jaxreplay.episodes.writing import extend
+from jaxreplay.priorities import Priority
 from jaxreplay.sampling import get
 from jaxreplay.step import Step, step_fields
 
 
+class StateOptions(TypedDict, total=False):
+    """What every importer takes."""
+
+    spare_capacity: int
+    num_envs: int | None
+    priority: Priority | None
+    mean_episode_length: float | None
+    sharding: NamedSharding | None
+    device: Any
+
+
+def fill_rows(parts: Mapping[int | None, Rows], options: StateOptions, progress: bool) -> State:
+    """`fill` for rows by their place in the caller's list, which is None without a list."""
+    lost = [(i, row) for i, rows in parts.items() for row in np.flatnonzero(rows.lost).tolist()]
+    report_skipped([row if i is None else (i, row) for i, row in lost])
+    lengths = np.array([length for rows in parts.values() for length in rows.episode_lengths], int)
+    pieces = (piece for rows in parts.values() for piece in rows.transitions())
+    return fill(lengths, pieces, options, progress)
+
+
 def fill(
-    episode_lengths: np.ndarray,
-    pieces: Iterable[Step],
-    spare_capacity: int,
-    *,
-    num_envs: int | None = None,
-    mean_episode_length: float | None = None,
-    **options: Any,
+    episode_lengths: np.ndarray, pieces: Iterable[Step], given: StateOptions, progress: bool
 ) -> State:
     """A state that holds `pieces`, which together are closed episodes of the given lengths."""
+    options: dict[str, Any] = dict(given)
+    spare_capacity, num_envs = options.pop("spare_capacity", 0), options.pop("num_envs", None)
+    mean_episode_length = options.pop("mean_episode_length", None)
     if "capacity" in options:
         raise TypeError("The dataset sets the capacity. Pass spare_capacity for further room.")
     if not (total := int(episode_lengths.sum())):
@@ -50,15 +70,16 @@ def fill(
     room = _room(np.diff(cuts), np.diff(first_episodes), spare_capacity, mean_episode_length)
     state = init(example, num_envs=num_envs, **room, **options)
     if num_envs is None:
-        state = _write(state, blocks, "Importing", math.ceil(total / size))
+        state = _write(state, blocks, "Importing", math.ceil(total / size), progress)
     else:
         # Files are read in order, but a write needs steps of every env: go through one stream.
         mean = total / len(episode_lengths)
         stream = init(example, total, mean_episode_length=mean, device=options.get("device"))
-        stream = _write(stream, blocks, "Importing", math.ceil(total / size))
+        stream = _write(stream, blocks, "Importing", math.ceil(total / size), progress)
         time = math.ceil(size / envs)
         count = math.ceil(np.diff(cuts).max() / time)
-        state = _write(state, _side_by_side(stream, cuts, time, count), "Sharing out", count)
+        blocks = _side_by_side(stream, cuts, time, count)
+        state = _write(state, blocks, "Sharing out", count, progress)
     if mean_episode_length is None:
         # The dataset's own mean says nothing of the episodes that follow a resize.
         state = dataclasses.replace(state, mean_episode_length=None)
@@ -94,9 +115,13 @@ def _side_by_side(
 
 
 def _write(
-    state: State, blocks: Iterable[tuple[Step, np.ndarray]], description: str, count: int
+    state: State,
+    blocks: Iterable[tuple[Step, np.ndarray]],
+    description: str,
+    count: int,
+    progress: bool,
 ) -> State:
-    for steps, mask in with_progress(blocks, description, count):
+    for steps, mask in with_progress(blocks, description, count, progress):
         # The previous write overlaps this read, and waiting for it keeps blocks from piling up.
         state = extend(jax.block_until_ready(state), steps, mask=mask, donate=True)
     return jax.block_until_ready(state)

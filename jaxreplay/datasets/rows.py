@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreplay.datasets.blocks import block_rows, join, read, take
@@ -17,7 +18,7 @@ class SkippedRowsWarning(UserWarning):
     """Some rows are no transitions, since the data lacks their next observation.
 
     Attributes:
-        rows: Their numbers, or for a list of episodes their `(episode, row)` pairs.
+        rows: Their numbers, or for a list of episodes or envs their `(position, row)` pairs.
     """
 
     rows: Sequence[Any] = ()
@@ -30,25 +31,37 @@ class Rows:
     Attributes:
         steps: Leaves that can be sliced by row. With `next_obs=None`, the following row has it.
         no_successor: The rows whose next observation is not in the data.
+        final: The rows that the format means as only a final observation.
     """
 
     steps: Step
     no_successor: np.ndarray
+    final: np.ndarray | bool
 
     @classmethod
-    def of(cls, steps: Step, no_successor: np.ndarray | None = None) -> "Rows":
+    def of(
+        cls, steps: Step, no_successor: np.ndarray | None = None, final: np.ndarray | bool = False
+    ) -> "Rows":
         """By default, an episode's last row has a successor only if `next_obs` is given."""
         is_last = np.arange(len(steps.terminated)) == len(steps.terminated) - 1
         truncated = steps.truncated | (is_last & ~steps.terminated)
         if no_successor is None:
             no_successor = (steps.terminated | truncated) & (steps.next_obs is None)
         truncated[:-1] |= (no_successor & ~steps.terminated)[1:] & ~steps.terminated[:-1]
-        return cls(dataclasses.replace(steps, truncated=truncated), no_successor)
+        return cls(dataclasses.replace(steps, truncated=truncated), no_successor, final)
+
+    def without_successors(self, terminations: np.ndarray) -> "Rows":
+        return dataclasses.replace(self, no_successor=self.no_successor | terminations)
 
     @functools.cached_property
     def skipped(self) -> np.ndarray:
         """A termination needs no successor, since nothing bootstraps from it."""
         return self.no_successor & ~self.steps.terminated
+
+    @property
+    def lost(self) -> np.ndarray:
+        """The skipped rows that had an action and a reward."""
+        return self.skipped & np.logical_not(self.final)
 
     @property
     def episode_lengths(self) -> np.ndarray:
@@ -59,8 +72,9 @@ class Rows:
         """Reads each array once, from front to back."""
         size, obs = block_rows(self.steps), self.steps.obs
         if self.steps.next_obs is not None:
-            starts = range(0, len(self.skipped), size)
-            yield from (read(self.steps, start, start + size) for start in starts)
+            for start in range(0, len(self.skipped), size):
+                steps = read(self.steps, start, start + size)
+                yield _stay(steps, self.no_successor[start : start + size])
             return
         others, following = dataclasses.replace(self.steps, obs=None), read(obs, 0, 1)
         for start in range(0, len(self.skipped), size):
@@ -75,13 +89,22 @@ class Rows:
             )
 
 
-def report_skipped(rows: Sequence[Any], stacklevel: int = 3) -> None:
+def _stay(steps: Step, rows: np.ndarray) -> Step:
+    """In these rows, the observation stands in for the next one."""
+    if not rows.any():
+        return steps
+    next_obs = jax.tree.map(lambda a, b: np.where(rows, a.T, b.T).T, steps.obs, steps.next_obs)
+    return dataclasses.replace(steps, next_obs=next_obs)
+
+
+def report_skipped(rows: Sequence[Any]) -> None:
     if rows:
         shown = ", ".join(map(str, rows[:5])) + (", ..." if len(rows) > 5 else "")
         warning = SkippedRowsWarning(
             f"{len(rows):,} row(s) end an episode without terminating it, and the data lacks their "
             f"next observation: {shown}. Each only supplies the final observation of the step "
-            "before it. To import their actions and rewards too, add 'next_observations'."
+            "before it. To import their actions and rewards too, add the 'next_observations' "
+            "that the env returned."
         )
         warning.rows = rows
-        warnings.warn(warning, stacklevel=stacklevel)
+        warnings.warn(warning, stacklevel=4)  # Past fill_rows and the importer.
