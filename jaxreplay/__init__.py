@@ -1,7 +1,9 @@
 """A replay buffer for JAX that knows where episodes end."""
 
 from jaxreplay import datasets, goals
+from jaxreplay._src.files.checkpoints import from_checkpoint
 from jaxreplay._src.host.buffer import Buffer
+from jaxreplay._src.inspect.diagnosis import DiagnosisWarning, Finding, diagnose
 from jaxreplay.browsing import episode_table, read_episode
 from jaxreplay.creation import init, init_items
 from jaxreplay.episodes.extras import update_extras
@@ -31,8 +33,10 @@ __all__ = [
     "Batch",
     "Buffer",
     "CustomBatch",
+    "DiagnosisWarning",
     "EpisodeBatch",
     "Episodes",
+    "Finding",
     "Goals",
     "Hindsight",
     "Index",
@@ -51,9 +55,11 @@ __all__ = [
     "add",
     "can_sample",
     "datasets",
+    "diagnose",
     "end_episode",
     "episode_table",
     "extend",
+    "from_checkpoint",
     "get",
     "goals",
     "init",

@@ -68,7 +68,7 @@ def check_type(name: str, value: Any, expected: type, remedy: str) -> None:
         raise TypeError(f"{name} must be of type {expected.__name__}, got {came}. {remedy}")
 
 
-def integers(name: str, values: Any) -> jax.Array | np.ndarray:
+def integers(name: str, values: Any) -> Any:
     """`values` as int32, saturated so that one out of range cannot wrap back into it."""
     on_host = not isinstance(values, jax.Array) and is_concrete(values)
     array = np.array(values) if on_host else jnp.asarray(values)

@@ -1,21 +1,19 @@
 """Episodes as NumPy arrays, for looking at a buffer from the host."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxreplay._src.base.lending import takes_buffer
-from jaxreplay.episodes.index import Index, check_index, locate
+from jaxreplay._src.inspect.scanning import scan
+from jaxreplay.episodes.index import Index, check_index
 from jaxreplay.episodes.reader import Reader
 from jaxreplay.episodes.state import State, check_state
 from jaxreplay.pytrees import settings
 from jaxreplay.sampling import get
 from jaxreplay.step import Step, step_fields
 from jaxreplay.views.base import CustomBatch, View
-
-_STEPS_AT_A_TIME = 2**16
 
 
 @settings
@@ -51,7 +49,7 @@ def episode_table(state: State) -> dict[str, np.ndarray]:
     """
     check_state(state)
     state.check_has_episodes()
-    steps = jax.tree.map(lambda *blocks: np.concatenate(blocks), *_held_outlines(state))
+    steps = scan(state, Outline())
     first, last = np.flatnonzero(steps["before"] == 0), steps["after"] == 0
     table = {
         "env": steps["env"][first],
@@ -66,15 +64,6 @@ def episode_table(state: State) -> dict[str, np.ndarray]:
         "evicted": steps["elapsed"][first],
         "ending": np.where(steps["terminated"][last], "terminated", ending),
     }
-
-
-def _held_outlines(state: State) -> Iterator[dict[str, np.ndarray]]:
-    size = min(state.capacity, _STEPS_AT_A_TIME)
-    for start in range(0, state.capacity, size):
-        env, position = np.divmod(np.arange(start, start + size), state.rows.slots)
-        batch = jax.device_get(get(state, locate(state, position, env), Outline()))
-        columns = batch.data | {"env": env, "position": position}
-        yield {name: values[batch.valid] for name, values in columns.items()}
 
 
 @takes_buffer

@@ -5,10 +5,11 @@ from typing import Any
 from jax.sharding import NamedSharding
 
 from jaxreplay._src.base.devices import created_on
+from jaxreplay._src.base.memory import check_fits
 from jaxreplay.arguments import check_type
 from jaxreplay.episodes.schema import Schema
 from jaxreplay.episodes.starts import Starts
-from jaxreplay.episodes.state import State
+from jaxreplay.episodes.state import State, abstract_state, ring_sizes
 from jaxreplay.priorities import Priority
 from jaxreplay.pytrees import PyTree
 from jaxreplay.step import Step
@@ -77,16 +78,23 @@ def _empty(
     device: Any,
 ) -> State:
     shards = shards_for(sharding, schema.num_envs)
+    starts = None
     if priority is not None:
         check_type("priority", priority, Priority, "Pass jaxreplay.Priority(alpha=0.6).")
+        starts = Starts() if priority.view is None else priority.view.starts.gaps
+    sizes = ring_sizes(capacity, schema.num_envs or 1, mean_episode_length)
+    planned = abstract_state(schema, shards, starts, *sizes)
+    if starts and starts != Starts() and not starts.cross:
+        planned.check_has_episodes()
 
     def build(priority: Priority | None) -> State:
         state = State.empty(schema, capacity, mean_episode_length, shards)
-        if priority is None:
+        if priority is None or starts is None:
             return state
-        starts = Starts() if priority.view is None else priority.view.starts.gaps
-        if starts != Starts() and not starts.cross:
-            state.check_has_episodes()
         return state.with_priorities(priority.alpha, priority.epsilon, starts)
 
-    return created_on(device, sharding, lambda: shards.create(build, priority))
+    def create() -> State:
+        check_fits(planned)
+        return shards.create(build, priority)
+
+    return created_on(device, sharding, create)

@@ -18,7 +18,7 @@ from jaxreplay.storage.sum_tree import Arc, Urn
 
 class Drawn(NamedTuple):
     places: Place
-    probability: Array
+    probability: Array | None
     weight: Array
 
 
@@ -39,10 +39,11 @@ def uniform(
     state: State, key: Array, shape: tuple[int, ...], among: Eligible, replace: bool
 ) -> Drawn:
     places = among.draw(key, shape) if replace else _without_replacement(key, shape, among)
-    total, weight = count(state, among), jnp.ones(shape, jnp.float32)
+    weight = jnp.ones(shape, jnp.float32)
     if state.shards.count > 1:
-        weight *= total.astype(jnp.float32) / state.shards.max(total).astype(jnp.float32)
-    return Drawn(places, chance(state, jnp.ones(shape, jnp.float32), total), weight)
+        total = among.total.astype(jnp.float32)
+        weight *= total / state.shards.max(total)
+    return Drawn(places, uniform_chance(state, among, shape), weight)
 
 
 def by_mass(state: State, key: Array, shape: tuple[int, ...], urn: Urn, beta: Array) -> Drawn:
@@ -64,9 +65,11 @@ def by_mass(state: State, key: Array, shape: tuple[int, ...], urn: Urn, beta: Ar
     return Drawn(places, chance(state, mass, urn.total), weight)
 
 
-def count(state: State, among: Eligible) -> Array:
-    """Up to a common factor. Counting scattered starts takes a pass, which only shards need."""
-    return among.total if state.shards.count > 1 else among.stretch.total
+def uniform_chance(state: State, among: Eligible, shape: tuple[int, ...]) -> Array | None:
+    """None where counting the starts would take a pass over the episodes."""
+    if not isinstance(among, Stretch):
+        return None
+    return chance(state, jnp.ones(shape, jnp.float32), among.total)
 
 
 def chance(state: State, mass: Array, shard_total: Array) -> Array:

@@ -1,13 +1,10 @@
 """Goals as whole observations, for goal-conditioned methods that do their own relabeling."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import randomness
-from jaxreplay._src.base.devices import beside_state
+from jaxreplay._src.base.devices import jit_on_state
 from jaxreplay.arguments import check_key
 from jaxreplay.episodes.index import Index, Place, check_index, map_index
 from jaxreplay.episodes.reader import Reader
@@ -54,8 +51,7 @@ def sample_goals(
     return _sample_goals(state, key, index, strategy, frame_stack, padding)
 
 
-@beside_state
-@functools.partial(jax.jit, static_argnames=("frame_stack", "padding"))
+@jit_on_state(static_argnames=("frame_stack", "padding"))
 def _sample_goals(
     state: State,
     key: Array,

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxreplay.arguments import non_negative
 from jaxreplay.episodes.casting import as_array, is_real
@@ -43,8 +43,8 @@ def update_priorities(
 ) -> State:
     """Sets the mass of each transition of `index` from its error.
 
-    For a repeated index the largest error wins. Errors that are not finite are skipped, and counted
-    in `state.skipped_priorities`. A state without priorities is returned as it is.
+    For a repeated index the largest error wins. An error that is not finite counts as the call's
+    smallest, and in `state.skipped_priorities`. A state without priorities is returned as it is.
 
     Args:
         errors, mask: In the shape of `index`.
@@ -78,5 +78,4 @@ def priorities_write(index: Index, errors: Any, mask: Any) -> Write:
 
 
 def _update(state: State, index: Index, errors: Array, mask: Array | None) -> State:
-    errors = lax.stop_gradient(errors).astype(jnp.float32)
-    return with_errors(state, Place.find(state, index, mask), errors)
+    return with_errors(state, Place.find(state, index, mask), errors.astype(jnp.float32))

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._src.base.devices import beside_state
+from jaxreplay._src.base.devices import jit_on_state
 from jaxreplay.arguments import fraction, scalar
 from jaxreplay.episodes.index import Index, Place, check_index, map_index
 from jaxreplay.episodes.reader import Reader
@@ -37,8 +36,7 @@ def returns_to_go(
     return _returns_to_go(state, index, (gamma, failure_return, step_reward))
 
 
-@beside_state
-@jax.jit
+@jit_on_state()
 def _returns_to_go(state: State, index: Index, settings: tuple[Any, ...]) -> Array:
     return map_index(_return_of, state, index, shared=settings)
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxreplay import draws, randomness
-from jaxreplay._src.base.devices import beside_state
+from jaxreplay._src.base.devices import jit_on_state
 from jaxreplay.arguments import check_key, fraction, integers, positive_int
 from jaxreplay.episodes.eligibility import Eligible, eligible
 from jaxreplay.episodes.index import Index, Place, check_index, map_index
@@ -137,10 +137,7 @@ def request_for(
             f"which each draw an equal share; got {batch_size}."
         )
     beta = fraction("beta", beta)
-    if prioritized is None:
-        prioritized = state.priorities is not None
-    if prioritized:
-        _check_prioritized(state, view, replace)
+    prioritized = _is_prioritized(state, view, prioritized, replace)
     if hindsight is not None:
         check_hindsight(hindsight)
     return Request(view, beta if prioritized else None, hindsight, shape, bool(replace))
@@ -184,10 +181,22 @@ def get(state: State, index: Index, view: View[Any] | None = None) -> Any:
     return _get(state, index, view)
 
 
-def can_sample(state: State, minimum: Any = 1, view: View[Any] | None = None) -> Array:
-    """Whether at least `minimum` transitions are eligible for `view`, and not all of mass zero."""
+def can_sample(
+    state: State,
+    minimum: Any = 1,
+    view: View[Any] | None = None,
+    *,
+    prioritized: bool | None = None,
+) -> Array:
+    """Whether at least `minimum` transitions are eligible for `view`, and can be drawn.
+
+    Args:
+        view, prioritized: As for `sample`. Where that could never draw, this raises as it does.
+    """
     check_state(state)
-    return _can_sample(state, integers("minimum", minimum), _checked_view(state, view))
+    view = _checked_view(state, view)
+    by_mass = _is_prioritized(state, view, prioritized)
+    return _can_sample(state, integers("minimum", minimum), view, by_mass)
 
 
 def _checked_view(state: State, view: View[Any] | None) -> View[Any]:
@@ -201,7 +210,12 @@ def _has_masses(state: State, view: View[Any]) -> bool:
     return state.priorities is not None and state.priorities.starts == view.starts.gaps
 
 
-def _check_prioritized(state: State, view: View[Any], replace: bool) -> None:
+def _is_prioritized(
+    state: State, view: View[Any], prioritized: bool | None, replace: bool = True
+) -> bool:
+    """Resolves the option `prioritized`, and refuses a prioritized draw that cannot be made."""
+    if not (state.priorities is not None if prioritized is None else prioritized):
+        return False
     if state.priorities is None:
         raise ValueError("prioritized=True needs a state made with priority=jaxreplay.Priority().")
     if not replace:
@@ -210,8 +224,9 @@ def _check_prioritized(state: State, view: View[Any], replace: bool) -> None:
         raise ValueError(
             f"This state keeps priorities for {state.priorities.starts}, but {view} starts at "
             "other transitions. Give init Priority(view=...) with this view, or pass "
-            "prioritized=False."
+            "prioritized=False to sample and can_sample."
         )
+    return True
 
 
 def shortage(state: State, request: Request) -> ValueError:
@@ -240,8 +255,7 @@ def _urn(state: State, view: View[Any], among: Eligible) -> Urn:
     return draws.urn(state, among.stretch if waits or view.history > 0 else None)
 
 
-@beside_state
-@jax.jit
+@jit_on_state()
 def fulfil(state: State, key: Array, request: Request) -> Any:
     shards, shape = state.shards, request.shape
     share = (*shape[:-1], *(size // shards.count for size in shape[-1:]))
@@ -260,21 +274,20 @@ def fulfil(state: State, key: Array, request: Request) -> Any:
     return batch if request.hindsight is None else relabel(state, key, batch, request.hindsight)
 
 
-@beside_state
-@jax.jit
+@jit_on_state()
 def _get(state: State, index: Index, view: View[BatchT]) -> BatchT:
     def read(state: State, place: Place, view: View[BatchT]) -> BatchT:
         among = _eligible(state, view)
-        place, mass, total = among.restrict(place), jnp.float32(1), draws.count(state, among)
+        place, probability = among.restrict(place), draws.uniform_chance(state, among, ())
         if _has_masses(state, view):
-            mass, total = masses_at(state, place), _urn(state, view, among).total
-        return _read(state, view, place, draws.chance(state, mass, total), jnp.float32(1))
+            total = _urn(state, view, among).total
+            probability = draws.chance(state, masses_at(state, place), total)
+        return _read(state, view, place, probability, jnp.float32(1))
 
     return map_index(read, state, index, shared=(view,))
 
 
-@beside_state
-@jax.jit
+@jit_on_state()
 def _census(state: State, view: View[Any]) -> tuple[Array, Array]:
     """How many transitions are eligible, and whether any of them can be drawn."""
 
@@ -287,15 +300,14 @@ def _census(state: State, view: View[Any]) -> tuple[Array, Array]:
     return state.shards.read(on_shard, state, view, axis=None)
 
 
-@beside_state
-@jax.jit
-def _can_sample(state: State, minimum: Array, view: View[Any]) -> Array:
+@jit_on_state(static_argnames="by_mass")
+def _can_sample(state: State, minimum: Array, view: View[Any], by_mass: bool) -> Array:
     total, has_mass = _census(state, view)
-    return jnp.where(has_mass, total, 0) >= minimum
+    return jnp.where(has_mass | (not by_mass), total, 0) >= minimum
 
 
 def _read(
-    state: State, view: View[BatchT], place: Place, probability: Array, weight: Array
+    state: State, view: View[BatchT], place: Place, probability: Array | None, weight: Array
 ) -> BatchT:
     index = place.index(state)
     row = dataclasses.replace(

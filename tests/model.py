@@ -95,8 +95,12 @@ class ListBuffer:
         known = [(name, e) for name, e in zip(names, errors, strict=True) if name in self.masses]
         finite = sorted((abs(error), name) for name, error in known if math.isfinite(error))
         self.skipped_priorities += len(known) - len(finite)
-        for mass, name in finite:
-            self.masses[name], self.largest_mass = mass, max(self.largest_mass, mass)
+        if not finite:
+            return
+        lowest, highest = finite[0][0], finite[-1][0]
+        self.masses |= {name: lowest for name, _ in known} | {name: m for m, name in finite}
+        if highest:
+            self.largest_mass = max(self.largest_mass / 2, highest)
 
     def resize(self, capacity, mean_episode_length):
         other = ListBuffer(capacity, len(self.streams), mean_episode_length)

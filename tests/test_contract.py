@@ -152,9 +152,10 @@ def test_draws_with_replacement(view):
             for row, _ in distinct_rows(batch):
                 assert_as_stored(row, model, view)
                 assert row.weight == 1
-            assert len(set(batch.probability)) == 1
             if view.starts.cross or view.starts == jrp.Starts():
-                assert batch.probability[0] == pytest.approx(1 / len(names))
+                assert batch.probability == pytest.approx(1 / len(names))
+            else:
+                assert batch.probability is None
 
 
 @pytest.mark.parametrize("name", ["everything", "inside", "cross", "episodes"])

@@ -1,7 +1,7 @@
-import importlib.util
 import inspect
 import pathlib
 import re
+import sys
 import warnings
 
 import pytest
@@ -15,18 +15,34 @@ PAGES = {
 }
 
 
-ENV_LIBRARIES = {"brax", "dm_env", "gymnax", "jumanji"}
+def libraries(block):
+    """Those that a block imports and that the README's test command does not install."""
+    imported = re.findall(r"^(?:import|from) (\w+)", block, re.MULTILINE)
+    installed = {"gymnasium", "h5py", "jax", "jaxreplay", "numpy", "optax", "orbax", "pandas"}
+    return sorted(set(imported) - installed - sys.stdlib_module_names)
+
+
+def runs():
+    """A page's plain blocks together, and each other block after the plain ones before it."""
+    for page, blocks in PAGES.items():
+        if plain := [block for block in blocks if not libraries(block)]:
+            yield pytest.param(plain, id=page)
+        for i, block in enumerate(blocks):
+            if needed := libraries(block):
+                earlier = [block for block in blocks[:i] if not libraries(block)]
+                yield pytest.param([*earlier, block], id="-".join([page, *needed]))
 
 
 @pytest.mark.usefixtures("standard_promotion")
-@pytest.mark.parametrize("page", [page for page, blocks in PAGES.items() if blocks])
-def test_code_blocks_run_and_their_assertions_hold(page):
-    names = {"__name__": "__main__"}
-    for block in PAGES[page]:
-        needed = ENV_LIBRARIES & set(re.findall(r"^import (\w+)", block, re.MULTILINE))
-        if all(map(importlib.util.find_spec, needed)):
-            with warnings.catch_warnings(action="ignore" if needed else None):
-                exec(compile(block, page, "exec"), names)
+@pytest.mark.parametrize("blocks", list(runs()))
+def test_code_blocks_run_and_their_assertions_hold(blocks, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names, needed = {"__name__": "__main__"}, libraries(blocks[-1])
+    with warnings.catch_warnings(action="ignore" if needed else None):
+        for library in needed:
+            pytest.importorskip(library)
+        for block in blocks:
+            exec(compile(block, "docs", "exec"), names)
 
 
 @pytest.mark.parametrize("name", jrp.__all__)

@@ -163,3 +163,8 @@ def test_returns_of_a_long_episode(gamma):
     ]
     returns = jrp.returns_to_go(state, jrp.locate(state, starts), gamma)
     np.testing.assert_allclose(returns, expected, rtol=5e-5)
+
+
+def test_sums_of_16_bit_rewards_do_not_overflow():
+    state = filled([scalar_step(t, reward=np.float16(60_000)) for t in range(2)], 4)
+    assert read_all(state, jrp.Transitions(2, gamma=1.0)).reward.tolist() == [120_000, 60_000]

@@ -140,3 +140,13 @@ def relabel(state, batch):
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(filled([scalar_step()], 4))
+
+
+def test_a_buffer_beyond_the_memory_is_refused_at_once():
+    cameras = [jax.ShapeDtypeStruct((8400, 8400), np.uint8)] * 3
+    example = jrp.Step(cameras, 0, 0.0, cameras, False, False)
+    with pytest.raises(MemoryError, match=r"needs 423,360\.\d GB.*has.*mean_episode_length"):
+        jrp.init(example, 10**6)
+    with pytest.raises(MemoryError, match="capacity of 100,000,000"):
+        jrp.resize(jrp.init_items(np.zeros(10**6), 1), 10**8)
+    assert jax.eval_shape(lambda: jrp.init(example, 10**6)).nbytes > 4e14

@@ -1,3 +1,5 @@
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -171,3 +173,23 @@ def test_one_key_for_sample_and_relabel_biases_nothing():
     batch = jrp.relabel(state, KEY, batch, jrp.Hindsight(reward, probability=0.5))
     pairs = zip(batch.obs["achieved_goal"].tolist(), batch.relabeled.tolist(), strict=True)
     assert_uniform([(t, chosen) for t in (0, 1) for chosen in (False, True)], pairs)
+
+
+@pytest.mark.parametrize("view", [jrp.Transitions(3, 0.5), jrp.Sequences(3)])
+def test_a_transformed_batch_is_refused_and_an_older_one_is_not(view):
+    def step(t):
+        obs, next_obs = ({"achieved_goal": k, "desired_goal": 9} for k in (t, t + 1))
+        return jrp.Step(obs, 1, -1.0, next_obs, False, False, extras=0)
+
+    state, hindsight = filled([step(t) for t in range(4)], 4), jrp.Hindsight(lambda a, g, _: a == g)
+    batch = jrp.sample(state, KEY, 16, view)
+    for name in ("reward", "obs", "action", "next_obs"):
+        scaled = jax.tree.map(lambda leaf: 100 * leaf, getattr(batch, name))
+        with pytest.raises(ValueError, match=rf"batch\.{name} is not as.*before transforming"):
+            jrp.relabel(state, KEY, dataclasses.replace(batch, **{name: scaled}), hindsight)
+
+    # Since the draw, windows have grown, a step was evicted, and extras have changed.
+    state = jrp.update_extras(jrp.add(state, step(4)), batch.index, np.ones(16, int))
+    once = jrp.relabel(state, KEY, batch, hindsight)
+    assert 0 < once.relabeled.sum() < 16
+    assert (jrp.relabel(state, KEY, once, hindsight).relabeled == once.relabeled).all()

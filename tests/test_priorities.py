@@ -137,6 +137,57 @@ def test_a_new_step_gets_the_largest_mass():
         assert chances(jrp.add(state, scalar_step(2))) == expected
 
 
+def test_epsilon_is_part_of_the_mass():
+    assert chances(with_errors([0.0, -3.0], jrp.Priority(0.5, epsilon=1))) == [1 / 3, 2 / 3]
+
+
+def after_rounds(state, errors_of, rounds):
+    """Rounds of 64 adds and one update of 256 draws. Gives the state and each round's items."""
+
+    def play(state, key):
+        state = jrp.extend(state, jnp.zeros(64))
+        batch = jrp.sample(state, key, 256)
+        return jrp.update_priorities(state, batch.index, errors_of(batch.data)), batch.data
+
+    return jax.lax.scan(play, state, jax.random.split(KEY, rounds))
+
+
+def test_neither_an_outlier_nor_small_errors_let_new_steps_crowd_out_the_rest():
+    def ratio(outlier, error):
+        state = jrp.extend(jrp.init_items(0.0, 4096, priority=jrp.Priority()), jnp.zeros(64))
+        state = jrp.update_priorities(state, jrp.locate(state, 0), outlier)
+        state, _ = after_rounds(state, lambda data: data + error, 100)
+        state = jrp.add(state, 0.0)
+        chance = jrp.get(state, jrp.locate(state, jnp.arange(4096))).probability
+        return chance[-1] / jnp.median(chance)
+
+    ratios = jax.vmap(ratio)(jnp.array([1e6, 1e-3]), jnp.array([1, 1e-3]))
+    assert ratios.tolist() == pytest.approx([1, 1])
+
+
+def test_a_step_whose_error_is_nan_is_drawn_no_more_than_the_others():
+    state = jrp.init_items(0.0, 8000, priority=jrp.Priority())
+    state = jrp.extend(state, np.where(np.arange(1000) == 7, np.nan, 0))
+    state, _ = after_rounds(state, lambda data: data + 0.01, 100)
+    chance = jrp.get(state, jrp.locate(state, np.arange(1000))).probability
+    assert chance[7] == pytest.approx(np.median(chance))
+
+    only_nan = jrp.update_priorities(with_errors([1.0, 3.0]), jrp.locate(state, 0), math.nan)
+    assert (chances(only_nan), only_nan.skipped_priorities) == ([0.25, 0.75], 1)
+
+
+def test_errors_of_zero_leave_new_steps_a_mass():
+    state = with_errors([2.0, 0.0, 0.0])
+    assert chances(jrp.add(state, scalar_step(3))) == [0.5, 0, 0, 0.5]
+
+
+def test_can_sample_agrees_with_a_uniform_draw_from_a_prioritized_state():
+    state = jrp.end_episode(with_errors([0.0]))
+    assert not jrp.can_sample(state)
+    assert jrp.can_sample(state, prioritized=False)
+    assert jrp.can_sample(state, 1, jrp.Episodes(2), prioritized=False)
+
+
 def test_a_stale_index_leaves_its_slots_new_step_alone():
     state = with_errors([1.0] * 4)
     stale = jrp.locate(state, 0)
@@ -182,7 +233,7 @@ def test_resize_keeps_the_masses():
     state = with_errors([9.0, 9.0, 1.0, 2.0, 3.0, 4.0])
     assert chances(jrp.resize(state, 2)) == [3 / 7, 4 / 7]
     grown = jrp.add(jrp.resize(state, 5000), scalar_step(6))
-    assert chances(grown) == [mass / 19 for mass in (1, 2, 3, 4, 9)]
+    assert chances(grown) == [mass / 14 for mass in (1, 2, 3, 4, 4)]
 
 
 def test_alpha_and_beta_sweep_under_vmap():
@@ -206,6 +257,7 @@ def test_without_any_mass_traced_rows_are_invalid():
         (lambda s: jrp.sample(s, KEY, 1, jrp.Sequences(2, "inside")), r"Priority\(view="),
         (lambda s: jrp.sample(s, KEY, 1, jrp.Sequences(2, "cross", 2)), r"Priority\(view="),
         (lambda s: jrp.sample(s, KEY, 1, jrp.Episodes(2)), r"Priority\(view="),
+        (lambda s: jrp.can_sample(s, 1, jrp.Episodes(2)), r"Priority\(view=.*can_sample"),
         (lambda s: jrp.sample(s, KEY, 1, beta=-1), "beta must be between"),
         (lambda _: jrp.sample(filled([scalar_step()], 4), KEY, 1, prioritized=True), "priority="),
         (lambda _: jrp.sample(with_errors([0.0]), KEY, (3000, 2)), "have priority 0"),

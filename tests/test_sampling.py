@@ -43,7 +43,7 @@ def test_array_rewards():
     reward = np.array([1, 2], jnp.bfloat16)
     state = filled([scalar_step(t, reward=reward) for t in range(2)], 4)
     row = jrp.get(state, jrp.locate(state, 0), jrp.Transitions(2, gamma=0.99))
-    np.testing.assert_array_equal(row.reward, np.array([1.99, 3.98], jnp.bfloat16), strict=True)
+    np.testing.assert_allclose(row.reward, np.float32([1.99, 3.98]), strict=True)
     assert row.discount.tolist() == pytest.approx([0.99**2] * 2)
 
 

@@ -201,7 +201,7 @@ def test_a_scan_keeps_stored_data_on_its_device(axis_type, envs):
     moves = re.findall(r"= (.*) (all-\w+|collective-\w+|reduce-scatter)\S*\(", compiled.as_text())
     shapes = {(kind, size) for types, kind in moves for size in re.findall(r"\[(.*?)\]", types)}
     # Scalars, and the indices and errors for the update.
-    assert shapes == {("all-reduce", ""), ("all-reduce", "1"), ("all-gather", "64")}
+    assert shapes == {("all-gather", "64"), *(("all-reduce", size) for size in ("", "1", "2"))}
 
 
 def test_unsharded_states_inside_the_users_own_shard_map_and_pmap(tmp_path):

@@ -127,6 +127,18 @@ def test_a_loss_may_sample_inside_grad():
     assert gradient == batch.reward.sum()
 
 
+def test_no_gradient_passes_through_the_buffer():
+    def read_back(x):
+        step = jrp.Step(x, x, x, x + 1, False, False, x)
+        state = jrp.add(jrp.init(step, 4, priority=jrp.Priority(x, x)), step)
+        index = jrp.locate(state, 0)
+        state = jrp.update_priorities(jrp.update_extras(state, index, x), index, x)
+        batch = jrp.sample(state, KEY, ())
+        return batch.obs, batch.action, batch.reward, batch.next_obs, batch.extras, batch.weight
+
+    assert jax.jit(jax.jacfwd(read_back))(0.5) == (0,) * 6
+
+
 def test_a_guarded_draw_from_a_closed_over_empty_buffer():
     state = jrp.init(EXAMPLE, 10)
     reward = lax.cond(

@@ -12,8 +12,7 @@ from jaxreplay.pytrees import PyTree, is_concrete
 
 ANOMALIES = {
     "unflagged_resets": "An obs was not the previous next_obs, and no flag was set, so the episode "
-    "was cut there. Usually a manual reset, a reset observation given as next_obs, or observations "
-    "that are renormalized between steps.",
+    "was cut there. Usually a manual reset, or observations that are renormalized between steps.",
     "early_evictions": "The buffer is this many transitions short, since episodes ran shorter "
     "than it has room for. Lower mean_episode_length.",
     "skipped_priorities": "update_priorities got errors that were NaN or infinite. Usually the "

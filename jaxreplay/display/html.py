@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr, tree_leaves_with_path
 
+from jaxreplay._src.inspect.diagnosis import diagnose_newest
 from jaxreplay.display.facts import ANOMALIES, Counts, counts_of, settings_of, span, stored_fields
 from jaxreplay.episodes.state import State
 from jaxreplay.pytrees import PyTree, is_concrete
@@ -41,7 +42,17 @@ def state_html(state: State, title: str = "State") -> str:
         _fill_bars(counts, state.rows.slots),
         _leaf_table(state, copies=math.prod(state.stack_shape)),
         _table(["Anomaly", "Count", "What it usually means"], anomalies) if anomalies else "",
+        _findings_table(state),
     )
+
+
+def _findings_table(state: State) -> str:
+    if state.stack_shape or not (findings := diagnose_newest(state)):
+        return ""
+    rows = [
+        (finding.kind, f"{finding.count:,}", finding.cause, finding.remedy) for finding in findings
+    ]
+    return _table(["Finding in the newest steps", "Count", "Likely cause", "Remedy"], rows)
 
 
 def batch_html(batch: Batch) -> str:

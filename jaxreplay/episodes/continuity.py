@@ -26,15 +26,14 @@ def continues(previous_next_obs: Callable[[], PyTree], obs: PyTree, among: Array
 
     # Nearly always the bits are the same, which is several times cheaper for a CPU to see.
     def bits_first() -> Array:
-        identical = in_all_leaves(_identical)
-        return lax.cond(
-            (identical == among).all(), lambda: identical, lambda: in_all_leaves(_close)
-        )
+        same = in_all_leaves(identical)
+        return lax.cond((same == among).all(), lambda: same, lambda: in_all_leaves(_close))
 
     return lax.platform_dependent(cpu=bits_first, default=lambda: in_all_leaves(_close))
 
 
-def _identical(a: Array, b: Array) -> Array:
+def identical(a: Array, b: Array) -> Array:
+    """Whether all bits along the last axis are equal."""
     if is_key(a.dtype) or as_bits(a).dtype not in (jnp.uint8, jnp.uint16, jnp.uint32, jnp.uint64):
         return (a == b).all(-1)
     return (as_bits(a) ^ as_bits(b)).max(-1, initial=0) == 0
@@ -42,7 +41,7 @@ def _identical(a: Array, b: Array) -> Array:
 
 def _close(a: Array, b: Array) -> Array:
     if not jnp.issubdtype(a.dtype, jnp.inexact):
-        return _identical(a, b)
+        return identical(a, b)
     wide = at_least_float32(a.dtype)
     stored_rounding, computed_rounding = _rounding(a.dtype), _rounding(wide)
     a, b = a.astype(wide), b.astype(wide)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._src.base.devices import beside_state
+from jaxreplay._src.base.devices import jit_on_state
 from jaxreplay.arguments import check_type, integers
 from jaxreplay.episodes.records import Cursor
 from jaxreplay.episodes.state import State, check_state
@@ -129,8 +129,7 @@ def locate(state: State, position: Any, env: Any = 0) -> Index:
     return _locate(state, integers("position", position), integers("env", env))
 
 
-@beside_state
-@jax.jit
+@jit_on_state()
 def _locate(state: State, position: Array, env: Array) -> Index:
     def on_shard(state: State, rows: tuple[Array, Array]) -> Index:
         position, env = rows[0], rows[1] - state.first_env

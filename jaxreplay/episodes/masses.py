@@ -13,7 +13,7 @@ from jaxreplay.storage.sum_tree import MAX_MASS, MIN_MASS
 
 
 def after_write(before: State, after: State, time: int) -> State:
-    """Gives the largest mass to what a write of up to `time` steps has made a start."""
+    """Gives the largest recent mass to what a write of up to `time` steps has made a start."""
     if after.priorities is None:
         return after
     starts, slots, size = after.priorities.starts, after.rows.slots, after.cursor.size
@@ -55,13 +55,20 @@ def with_errors(state: State, place: Place, errors: Array) -> State:
     priority = jnp.abs(errors) + old.epsilon
     # Not every backend's power is exact for an exponent of 1.
     mass = jnp.where(old.alpha == 1, priority, priority**old.alpha)
-    mass = jnp.where(place.valid & finite & (mass > 0), jnp.clip(mass, MIN_MASS, MAX_MASS), 0)
+    mass = jnp.where(mass > 0, jnp.clip(mass, MIN_MASS, MAX_MASS), 0)
+    known = place.valid & finite
+    extremes = [signed.max(where=known, initial=-jnp.inf) for signed in (mass, -mass)]
+    highest, minus_lowest = state.shards.max(jnp.stack(extremes))
+
+    # If a transition whose error is NaN kept its mass, it would stay among the likeliest for good.
+    mass = jnp.where(finite, mass, -minus_lowest)
+    written = place.valid & (highest >= 0)
+    # Halving forgets an outlier, and the initial mass of 1, within a few dozen updates.
+    largest = jnp.where(highest > 0, jnp.maximum(old.largest / 2, highest), old.largest)
     priorities = dataclasses.replace(
         old,
-        tree=old.tree.write(
-            place.env, place.slot(state), mass, where=place.valid & finite, repeats=True
-        ),
-        largest=jnp.maximum(old.largest, state.shards.max(mass.max(initial=0))),
+        tree=old.tree.write(place.env, place.slot(state), mass, where=written, repeats=True),
+        largest=largest,
         skipped=old.skipped + state.shards.sum((place.valid & ~finite).sum(dtype=jnp.uint32)),
     )
     return dataclasses.replace(state, priorities=priorities)

@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxreplay._src.base.devices import jit_on_state
+from jaxreplay._src.base.memory import check_fits
 from jaxreplay.episodes.append import evict_overwritten
 from jaxreplay.episodes.index import Place
 from jaxreplay.episodes.masses import masses_at
@@ -22,12 +23,15 @@ def resize(state: State, capacity: int) -> State:
     Indices, open episodes, priorities and counters carry over. Both buffers are in memory at once.
     """
     check_state(state)
-    return _resize(state, *ring_sizes(capacity, state.envs, state.mean_episode_length))
+    sizes = ring_sizes(capacity, state.envs, state.mean_episode_length)
+    check_fits(state.abstract(*sizes), beside=state)
+    return _resize(state, *sizes)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@jit_on_state(static_argnums=(1, 2))
 def _resize(state: State, slots: int, observation_slots: int) -> State:
-    return state.shards.write(functools.partial(_moved, slots, observation_slots), state)
+    moved = functools.partial(_moved, slots, observation_slots)
+    return state.shards.write(moved, state).fingerprinted()
 
 
 def _moved(slots: int, observation_slots: int, state: State) -> State:

@@ -8,18 +8,21 @@ them in `rows`, and nothing in the other two.
 """
 
 import dataclasses
+import functools
 import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.sharding import NamedSharding
+from jax.tree_util import keystr
 
+from jaxreplay._src.base.devices import jit_on_state
 from jaxreplay.arguments import check_type, positive_int, scalar
 from jaxreplay.episodes.records import Cursor, Extent, Row, episode_slot_of
-from jaxreplay.episodes.schema import Schema
+from jaxreplay.episodes.schema import Schema, summary
 from jaxreplay.episodes.starts import Starts
 from jaxreplay.pytrees import is_concrete, map_rows, record, static
 from jaxreplay.storage.ring import Ring
@@ -38,6 +41,7 @@ class Priorities:
     alpha: Array
     epsilon: Array
     largest: Array
+    """The largest mass of recent updates, which new transitions get."""
     skipped: Array
     starts: Starts = static()
     """The transitions that have a mass."""
@@ -55,7 +59,7 @@ class State:
     cursor: Cursor
     priorities: Priorities | None
     holds: dict[str, None]
-    """Its key shows a checkpointer what the rings pack, so that restoring other steps fails."""
+    """See `fingerprinted`."""
     schema: Schema = static()
     mean_episode_length: float | None = static()
     shards: Shards = static()
@@ -78,7 +82,7 @@ class State:
             step = schema.example
             row = Row(signed, step.reward, step.action, step.extras)
             obs, extent = step.obs, Extent(unsigned, signed)
-        return cls(
+        state = cls(
             rows=Ring.zeros(row, envs, slots),
             observations=Ring.zeros(obs, envs, observation_slots or usual_observation_slots),
             episodes=Ring.zeros(extent, envs, slots),
@@ -87,23 +91,60 @@ class State:
                 for name in Cursor._fields
             ),
             priorities=None,
-            holds={schema.signature: None},
+            holds={},
             schema=schema,
             mean_episode_length=mean_episode_length and float(mean_episode_length),
             shards=shards,
         )
+        return state.fingerprinted()
 
     def with_priorities(self, alpha: Any, epsilon: Any, starts: Starts) -> "State":
         """This state, which must be empty, with priorities."""
         priorities = Priorities(
             tree=SumTree.of(jnp.zeros((self.envs, self.rows.slots), jnp.float32)),
-            alpha=jnp.array(alpha, jnp.float32),
-            epsilon=jnp.array(epsilon, jnp.float32),
+            alpha=lax.stop_gradient(jnp.array(alpha, jnp.float32)),
+            epsilon=lax.stop_gradient(jnp.array(epsilon, jnp.float32)),
             largest=jnp.ones((), jnp.float32),
             skipped=jnp.zeros((), jnp.uint32),
             starts=starts,
         )
-        return dataclasses.replace(self, priorities=priorities)
+        return dataclasses.replace(self, priorities=priorities).fingerprinted()
+
+    def fingerprinted(self) -> "State":
+        """This state, with the settings that its arrays' shapes do not show as keys of `holds`.
+
+        Checkpointers such as Orbax ignore static fields but compare dict keys, so they then refuse
+        to restore a checkpoint into a state with other settings.
+        """
+        hidden = [
+            f"{ring.slots} slots"
+            for ring in (self.rows, self.observations)
+            if ring.columns and ring.resembles_smaller
+        ]
+        if self.priorities and self.priorities.starts != Starts():
+            hidden.append(f"priorities for {self.priorities.starts}")
+        keys = [self.schema.signature]
+        if hidden:
+            keys.append(f"{', '.join(hidden)} (saved by 0.2.0? Use jaxreplay.from_checkpoint)")
+        return dataclasses.replace(self, holds=dict.fromkeys(keys))
+
+    def abstract(self, slots: int, observation_slots: int) -> "State":
+        """The shapes and dtypes of one such state with rings of these sizes."""
+        starts = self.priorities.starts if self.priorities else None
+        return abstract_state(self.schema, self.shards, starts, slots, observation_slots)
+
+    def check_arrays(self) -> None:
+        """Refuses arrays that were restored into a state with other settings."""
+        abstract = self.abstract(self.rows.slots, self.observations.slots)
+        expected = jax.tree.leaves_with_path(abstract)
+        for (path, like), leaf in zip(expected, jax.tree.leaves(self), strict=True):
+            if (leaf.shape, leaf.dtype) != (self.stack_shape + like.shape, like.dtype):
+                raise ValueError(
+                    f"This state's arrays do not fit its settings: state{keystr(path)} is "
+                    f"{summary(leaf)}, where capacity={self.capacity} and num_envs={self.num_envs} "
+                    f"call for {summary(like)}. Restore a checkpoint into a state from the same "
+                    "init call as the saved one, and change its capacity afterwards with resize."
+                )
 
     @property
     def num_envs(self) -> int | None:
@@ -214,6 +255,19 @@ class State:
         return state_html(self)
 
 
+@functools.lru_cache(maxsize=256)
+def abstract_state(
+    schema: Schema, shards: Shards, starts: Starts | None, slots: int, observation_slots: int
+) -> State:
+    """The shapes and dtypes of a state with these settings, and with `starts` priorities."""
+
+    def empty() -> State:
+        state = State.empty(schema, slots * (schema.num_envs or 1), None, shards, observation_slots)
+        return state.with_priorities(0, 0, starts) if starts else state
+
+    return jax.eval_shape(empty)
+
+
 def ring_sizes(capacity: int, envs: int, mean_episode_length: float | None) -> tuple[int, int]:
     """Each env's slots for steps and for observations."""
     slots = -(-positive_int("capacity", capacity) // envs)
@@ -232,15 +286,15 @@ def ring_sizes(capacity: int, envs: int, mean_episode_length: float | None) -> t
 def size(state: State) -> Array:
     """The number of transitions held, all envs together."""
     check_state(state)
-    return _size(state.cursor.size)
+    return _size(state)
 
 
-@jax.jit
-def _size(sizes: Array) -> Array:
-    return sizes.sum(dtype=jnp.int32)
+@jit_on_state()
+def _size(state: State) -> Array:
+    return state.cursor.size.sum(dtype=jnp.int32)
 
 
-@jax.jit
+@jit_on_state()
 def counts_by_env(state: State) -> tuple[Cursor, Array]:
     """The cursor and the number of episodes held, on every process. `state` may be a stack."""
 
@@ -253,7 +307,7 @@ def counts_by_env(state: State) -> tuple[Cursor, Array]:
     return state.shards.read(on_shard, state, axis=None)
 
 
-@jax.jit
+@jit_on_state()
 def _early_evictions(state: State) -> Array:
     cursor, episodes = counts_by_env(state)
     # An episode's last step frees two observations when it leaves.

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxreplay._src.base.devices import beside_state
+from jaxreplay._src.base.devices import jit_on_state
 from jaxreplay.episodes.append import append_rows, append_steps
 from jaxreplay.episodes.masses import after_write
 from jaxreplay.episodes.schema import Schema, conform_mask
@@ -110,9 +110,10 @@ def _compiled(
 ) -> Callable[..., State]:
     @functools.wraps(update)
     def on_shards(state: State, *arguments: Any) -> State:
-        return state.shards.write(update, state, *arguments, axis=env_axis)
+        # A buffer stores constants. Gradients could otherwise pass through some dtypes only.
+        return state.shards.write(update, state, *lax.stop_gradient(arguments), axis=env_axis)
 
-    return beside_state(jax.jit(on_shards, donate_argnums=0 if donate else ()))
+    return jit_on_state(donate_argnums=0 if donate else ())(on_shards)
 
 
 def write(state: State, checked: Write, donate: bool = False) -> State:

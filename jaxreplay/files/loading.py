@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
-from jaxreplay._src.base.devices import created_on, home_of
+from jaxreplay._src.base.devices import created_on, placement_of
+from jaxreplay._src.base.memory import check_fits
 from jaxreplay.episodes.records import MAX_EPISODE_LENGTH, Cursor, tag_of
 from jaxreplay.episodes.state import State
 from jaxreplay.files.manifest import damaged, read_manifest
@@ -56,14 +57,14 @@ def load(
     1
     """
     if sharding is None and device is None and isinstance(like, State):
-        sharding = like.sharding
-        if sharding is None and (home := home_of(like)) and home.num_devices == 1:
-            (device,) = home.device_set
+        device, sharding = placement_of(like)
 
     def read() -> State:
         with open_npz(path) as arrays:
             empty = read_manifest(str(path), arrays, like, sharding)
-            return _Loader(str(path), arrays, empty).state()
+            loader = _Loader(str(path), arrays, empty)
+            check_fits(empty)
+            return loader.state()
 
     return created_on(device, sharding, read)
 

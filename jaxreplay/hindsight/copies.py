@@ -1,13 +1,12 @@
 """Hindsight at store time: relabeled copies, to be kept in another buffer."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._src.base.devices import beside_state
+from jaxreplay._src.base.devices import jit_on_state
 from jaxreplay.arguments import check_key, positive_int
 from jaxreplay.episodes.index import Index, Place, check_index
 from jaxreplay.episodes.reader import Reader
@@ -29,8 +28,7 @@ def newest_episode(state: State, max_length: int) -> Index:
     return _newest_episode(state, positive_int("max_length", max_length))
 
 
-@beside_state
-@functools.partial(jax.jit, static_argnames="max_length")
+@jit_on_state(static_argnames="max_length")
 def _newest_episode(state: State, max_length: int) -> Index:
     def in_env(state: State, env: Array) -> Index:
         reader = Reader(state, Place.of(state, env, jnp.int32(0), jnp.bool_(True)))
@@ -64,8 +62,7 @@ def with_relabeled_copies(
     return _with_copies(state, key, index, hindsight, positive_int("copies", copies))
 
 
-@beside_state
-@functools.partial(jax.jit, static_argnames="copies")
+@jit_on_state(static_argnames="copies")
 def _with_copies(
     state: State, key: Array, index: Index, hindsight: Hindsight, copies: int
 ) -> tuple[Step, Array]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import randomness
-from jaxreplay._src.base.devices import beside_state
+from jaxreplay._src.base.devices import jit_on_state
 from jaxreplay.arguments import check_key, check_type
 from jaxreplay.episodes.eligibility import eligible
 from jaxreplay.episodes.index import Place, map_index
@@ -24,6 +24,7 @@ from jaxreplay.hindsight.task import (
     obs_under,
     step_under,
 )
+from jaxreplay.hindsight.unchanged import check_types, check_values
 from jaxreplay.pytrees import PyTree, is_concrete, select
 from jaxreplay.step import Step
 from jaxreplay.storage.gather import computed_once
@@ -38,16 +39,21 @@ def relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> Ba
 
     Args:
         batch: From `sample` or `get` on this buffer, before any change to its values.
+
+    Raises:
+        ValueError: Outside `jit`, if the batch's observations, actions or rewards were changed.
     """
     check_state(state)
     check_key(key)
     check_type("batch", batch, Batch, "Pass what sample or get returned.")
     check_hindsight(hindsight)
-    return _relabel(state, key, batch, hindsight)
+    relabeled = _relabel(state, key, batch, hindsight)
+    if is_concrete(relabeled):
+        check_values(state, batch)
+    return relabeled
 
 
-@beside_state
-@jax.jit
+@jit_on_state()
 def _relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> BatchT:
     shape = batch.index.shape
     strategies = for_each_row(hindsight.strategy, shape)
@@ -75,7 +81,7 @@ def _relabel_row(
         read_row(row.view, _UnderGoal(stored, hindsight, goal, row.view.span)),
         **kept | {"relabeled": jnp.bool_(True), "goal_index": source.index},
     )
-    _check_types(row, new)
+    check_types(row, new)
     chosen = randomness.quantile(coin_key) < jnp.asarray(hindsight.probability, jnp.float32)
     return select(computed_once(chosen & place.valid & there.valid), new, row)
 
@@ -116,16 +122,3 @@ class _UnderGoal(Reader):
         for _ in range(jnp.ndim(offset)):
             function = jax.vmap(function)
         return function
-
-
-def _check_types(row: Batch, reread: Batch) -> None:
-    for name, value in vars(row).items():
-        if jax.tree.map(_type_of, value) != jax.tree.map(_type_of, getattr(reread, name)):
-            raise ValueError(
-                f"batch.{name} is not as this buffer gives it. Relabel a batch before transforming "
-                "it or joining it with another buffer's."
-            )
-
-
-def _type_of(leaf: Array) -> tuple[Any, ...]:
-    return leaf.shape, leaf.dtype

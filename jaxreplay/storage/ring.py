@@ -13,6 +13,8 @@ from jaxreplay.storage.packing import Packing
 # Reads want an env's steps side by side. From this many envs on, it pays more that one add
 # touches few memory pages.
 _TIME_MAJOR_ENVS = 512
+# Envs that lie a multiple of this apart would all write to the same cache sets, so they get a gap.
+_PADDED_MULTIPLE = 256
 
 
 @record
@@ -38,6 +40,11 @@ class Ring:
     @property
     def item_bytes(self) -> int:
         return sum(column.shape[-1] * column.dtype.itemsize for column in self.columns)
+
+    @property
+    def resembles_smaller(self) -> bool:
+        """Whether a ring with one slot less is padded to arrays of the same shapes."""
+        return not self.time_major and self.slots > 1 and self.slots % _PADDED_MULTIPLE == 1
 
     def resized(self, slots: int, newest: Array) -> "Ring":
         """Another size of ring, whose last slots hold the items up to each env's `newest`."""
@@ -93,8 +100,7 @@ class Ring:
 
     @property
     def _stride(self) -> int:
-        # With many factors of two in it, all envs would write to the same cache sets.
-        return self.slots + (self.slots % 256 == 0)
+        return self.slots + (self.slots % _PADDED_MULTIPLE == 0)
 
     def _shape(self, envs: int) -> tuple[int, ...]:
         return (self.slots, envs) if self.time_major else (envs * self._stride,)

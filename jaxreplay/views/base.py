@@ -24,7 +24,8 @@ class Batch:
     Attributes:
         index: The transition that each row was read around.
         weight: The importance weight: 1 unless the draw was prioritized, and 0 for an invalid row.
-        probability: The chance that one draw picks this transition.
+        probability: The chance that one draw picks this transition. It is `None` for uniform draws
+            of `Episodes`, `"inside"` and strides within episodes, whose starts are not counted.
         valid: False where the row could not be filled. Such a row holds zeros.
         relabeled: Whether `relabel` gave the row a new goal.
         goal_index: The transition that gave that goal; it names nothing in other rows.
@@ -34,7 +35,7 @@ class Batch:
     _: dataclasses.KW_ONLY
     index: Index = _LATER
     weight: Array = _LATER
-    probability: Array = _LATER
+    probability: Any = _LATER
     valid: Array = _LATER
     relabeled: Array = _LATER
     goal_index: Index = _LATER

@@ -19,7 +19,7 @@ class TransitionBatch(Batch):
 
     Attributes:
         obs, action, extras: From the window's first step.
-        reward: The discounted sum over the window.
+        reward: The discounted sum over the window; for `n_steps > 1` at least float32.
         next_obs, terminated, truncated: From the window's last step.
         discount: `gamma**steps * (1 - terminated)` in `reward`'s shape; `None` without `gamma`.
         steps: The window's length.
@@ -109,7 +109,7 @@ class Transitions(View[TransitionBatch]):
             )
             if self.n_steps > 1:
                 rewards = reader.step(jnp.arange(self.n_steps, dtype=jnp.int32)).reward
-                reward = discounted_sum(rewards, discounts, steps).astype(reward.dtype)
+                reward = discounted_sum(rewards, discounts, steps)
         return TransitionBatch(
             obs=read_frames(reader, 0, self.frame_stack, self.padding),
             action=first.action,

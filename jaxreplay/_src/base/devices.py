@@ -39,6 +39,13 @@ def home_of(state: Any) -> Sharding | None:
     return leaf.sharding if _is_on_devices(leaf) and leaf.committed else None
 
 
+def placement_of(state: Any) -> tuple[Any, Any]:
+    """The `device` and `sharding` that make a new state live where `state` does."""
+    home = home_of(state)
+    is_on_one = state.sharding is None and home is not None and home.num_devices == 1
+    return next(iter(home.device_set)) if home and is_on_one else None, state.sharding
+
+
 def brought_to(home: Sharding, inputs: T) -> T:
     """`inputs`, with each array that lives on other devices copied to all of `home`'s."""
     devices = home.device_set
@@ -56,18 +63,27 @@ def brought_to(home: Sharding, inputs: T) -> T:
         return jax.tree.map(lambda x: jax.device_put(x, home) if is_away(x) else x, inputs)
 
 
-def beside_state(compiled: FunctionT) -> FunctionT:
-    """Makes a jitted `compiled(state, *inputs)` take inputs from anywhere."""
+def jit_on_state(**options: Any) -> Callable[[FunctionT], FunctionT]:
+    """`jax.jit(**options)` for a `function(state, *inputs)`, whose inputs may live anywhere."""
 
-    @functools.wraps(compiled)
-    def call(state: Any, *inputs: Any, **settings: Any) -> Any:
-        if (home := home_of(state)) is None:
-            return compiled(state, *inputs, **settings)
-        with jax.transfer_guard_host_to_device("allow"):
-            return compiled(state, *brought_to(home, inputs), **settings)
+    def decorate(function: FunctionT) -> Any:
+        @functools.partial(jax.jit, **options)
+        @functools.wraps(function)
+        def compiled(state: Any, *inputs: Any, **settings: Any) -> Any:
+            # JAX traces anew for arrays of other shapes, so this check costs nothing per call.
+            state.check_arrays()
+            return function(state, *inputs, **settings)
 
-    wrapped: Any = call
-    return wrapped
+        @functools.wraps(function)
+        def call(state: Any, *inputs: Any, **settings: Any) -> Any:
+            if (home := home_of(state)) is None:
+                return compiled(state, *inputs, **settings)
+            with jax.transfer_guard_host_to_device("allow"):
+                return compiled(state, *brought_to(home, inputs), **settings)
+
+        return call
+
+    return decorate
 
 
 def _is_on_devices(leaf: Any) -> bool:

@@ -14,6 +14,7 @@ from jax import Array
 from jax.sharding import Sharding
 
 from jaxreplay._src.host.batches import Batches
+from jaxreplay._src.host.checkup import Checkup
 from jaxreplay._src.host.keeper import Keeper, traced_error
 from jaxreplay._src.host.staging import Staging
 from jaxreplay.arguments import check_key, check_type, positive_int, scalar
@@ -85,6 +86,7 @@ class Buffer:
         check_state(state)
         if not is_concrete(state):
             raise traced_error()
+        state.check_arrays()
         buffer = cls.__new__(cls)
         buffer._start(state, seed, batch_sharding)
         return buffer
@@ -103,6 +105,7 @@ class Buffer:
             raise TypeError(f"seed must be an int, got {seed!r}. Give a PRNG key to sample.")
         self._keeper, self._batch_sharding = Keeper(state, seed), batch_sharding
         self._staging, self._seed = Staging(self._keeper), seed
+        self._checkup = Checkup(self._keeper)
         # Draws that have once been possible, and whether that lasts. Checking takes a wait.
         self._lasting: dict[Any, bool] = {}
 
@@ -126,10 +129,11 @@ class Buffer:
     def add(self, step: Step | PyTree, *, mask: Any = None) -> None:
         """Appends one step to each env, or to those in `mask`. Its arrays may be reused at once."""
         self._staging.add(step, mask)
+        self._checkup.tick()
 
     def extend(self, steps: Step | PyTree, *, mask: Any = None) -> None:
         """Equals one `add` for each entry of a leading time axis, on `steps` and on `mask`."""
-        self._staging.extend(steps, mask)
+        self._checkup.tick(self._staging.extend(steps, mask))
 
     def end_episode(self, mask: Any = None) -> None:
         """Closes the open episode of every env, or of those in `mask`, as truncated."""
@@ -173,6 +177,7 @@ class Buffer:
         request = request_for(self._keeper.state, batch_size, view, **options)
         if key is not None:
             check_key(key)
+        self._checkup.tick()
         batch = self._keeper.run(_draw_one, request, key, keys=key is None)
         return self._deliver(request, [batch])[0]
 
@@ -217,6 +222,7 @@ class Buffer:
         Returns:
             The function's result.
         """
+        self._checkup.tick()
         try:
             return self._keeper.run(_Apply(function), *arguments, keys=1)
         finally:
@@ -226,13 +232,15 @@ class Buffer:
         """The number of transitions held, all envs together."""
         return self._ask(size)
 
-    def can_sample(self, minimum: int = 1, view: View[Any] | None = None) -> bool:
+    def can_sample(
+        self, minimum: int = 1, view: View[Any] | None = None, *, prioritized: bool | None = None
+    ) -> bool:
         """Whether at least `minimum` transitions are eligible for `view`, and can be drawn."""
-        name = scalar("minimum", minimum), jax.tree.structure(view)
+        name = scalar("minimum", minimum), jax.tree.structure(view), prioritized
         if self._lasting.get(name):
             return True
-        if enough := self._ask(can_sample, minimum, view):
-            self._note_possible(name, view, minimum, True)
+        if enough := self._ask(can_sample, minimum, view, prioritized=prioritized):
+            self._note_possible(name, view, minimum, prioritized is not False)
         return enough
 
     @contextlib.contextmanager
@@ -274,9 +282,9 @@ class Buffer:
         with self._keeper.reading() as state:
             return state_html(state, "Buffer")
 
-    def _ask(self, question: Callable[..., Array], *arguments: Any) -> Any:
+    def _ask(self, question: Callable[..., Array], *arguments: Any, **options: Any) -> Any:
         with self._keeper.reading() as state:
-            return question(state, *arguments).item()
+            return question(state, *arguments, **options).item()
 
     def _note_possible(self, name: Any, *draw: Any) -> None:
         if name not in self._lasting:

@@ -44,7 +44,8 @@ class Staging:
             leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
             self._run(step_write(self.schema.treedef.unflatten(leaves), mask.copy()))
 
-    def extend(self, steps: Any, mask: Any) -> None:
+    def extend(self, steps: Any, mask: Any) -> int:
+        """Gives the length of the time axis."""
         checked = steps_write(self._keeper.state, steps, mask)
         steps, mask = checked.arguments
         leaves, form = jax.tree.leaves(steps), self._step_format
@@ -52,12 +53,15 @@ class Staging:
         mask = np.ones((length, *self._all_envs.shape), bool) if mask is None else mask
         checked = checked._replace(arguments=(steps, mask))
         if not form or length > _MAX_WAITING_STEPS or not (arrays := _on_host(leaves, mask)):
-            return self._run(checked)
+            self._run(checked)
+            return length
         # A format compiles anew for each length, so only the first length gets one of its own.
         self._usual_length = self._usual_length or length
         if length == self._usual_length:
-            return self.submit(checked)
-        self._keeper.stage(form, *map(form.pack, zip(*arrays, strict=True)))
+            self.submit(checked)
+        else:
+            self._keeper.stage(form, *map(form.pack, zip(*arrays, strict=True)))
+        return length
 
     def end_episode(self, mask: Any) -> None:
         self.submit(ending_write(self._keeper.state, self._all_envs if mask is None else mask))

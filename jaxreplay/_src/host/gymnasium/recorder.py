@@ -114,6 +114,7 @@ class Recorder(RecordConstructorArgs):
     def step(self, action: Any) -> Any:
         """Steps the env, and records what it did."""
         self._stepping_thread = threading.get_ident()
+        self._tracker.buffer._checkup.tick()
         return self._tracker.step(action)
 
 
@@ -131,6 +132,7 @@ def _check_fits(state: State, old: State) -> None:
             f"state must hold this env's steps, {summary(old.schema.example)}, got "
             f"{summary(state.schema.example)}. Use one with the same spaces and frame_axis."
         )
+    state.check_arrays()
     state.check_takes_steps()
     if old.priorities and not state.priorities:
         raise ValueError(

@@ -1,0 +1,77 @@
+"""From the bare arrays of a checkpoint to a state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreplay._src.base.devices import created_on, jit_on_state, placement_of
+from jaxreplay.episodes.eligibility import eligible
+from jaxreplay.episodes.index import Place
+from jaxreplay.episodes.masses import masses_at
+from jaxreplay.episodes.state import State, check_state
+from jaxreplay.pytrees import map_rows
+
+
+def from_checkpoint(arrays: Mapping[str, Any], like: State) -> State:
+    """Rebuilds a state from an Orbax checkpoint of this or any earlier release.
+
+    Args:
+        arrays: The state's part of what Orbax restores when it is given no target, as in
+            `checkpointer.restore(folder)["buffer"]`.
+        like: A state from the same `init` call as the saved one. It gives the sharding or device.
+
+    Returns:
+        The saved state.
+
+    Raises:
+        ValueError: If the checkpoint does not fit the settings of `like`.
+    """
+    check_state(like, may_be_stack=True)
+    remedy = "Make like with the same init call as the saved state."
+    try:
+        leaves = [np.asarray(_at(arrays, path)) for path, _ in jax.tree.leaves_with_path(like)]
+        fingerprint, count = set(arrays["holds"]), len(jax.tree.leaves(arrays))
+    except (LookupError, TypeError) as error:
+        raise ValueError(
+            f"arrays lacks a part of like ({error!r}). Pass the state's own entry of what was "
+            f"restored. {remedy}"
+        ) from error
+    # 0.2.0 wrote only the first key.
+    if not fingerprint <= like.holds.keys() or count != len(leaves):
+        raise ValueError(
+            f"The checkpoint has {count} arrays of {sorted(fingerprint)}, but like has "
+            f"{len(leaves)} of {sorted(like.holds)}. {remedy}"
+        )
+    saved = jax.tree.unflatten(jax.tree.structure(like), leaves)
+    saved.check_arrays()
+    state = created_on(*placement_of(like), lambda: like.shards.put(saved))
+    if state.priorities and _has_stray_masses(state):
+        raise ValueError(f"The checkpoint has priorities for another view than like. {remedy}")
+    return state
+
+
+def _at(tree: Any, path: Any) -> Any:
+    for key in path:
+        tree = tree[key.idx if isinstance(key, jax.tree_util.SequenceKey) else key.name]
+    return tree
+
+
+@jit_on_state()
+def _has_stray_masses(state: State) -> Array:
+    """Whether a transition that is no start of the declared view has a mass."""
+
+    def in_one(state: State) -> Array:
+        assert state.priorities is not None
+        env, ago = jnp.indices((state.envs, state.rows.slots), jnp.int32)
+        place = Place.of(state, env, ago, ago >= 0)
+        starts = eligible(state, state.priorities.starts).restrict(place)
+        return (masses_at(state, place) > masses_at(state, starts)).sum(dtype=jnp.int32)
+
+    def on_shard(state: State) -> Array:
+        return state.shards.sum(map_rows(in_one, state.stack_shape, state).sum()) > 0
+
+    return state.shards.read(on_shard, state, axis=None)

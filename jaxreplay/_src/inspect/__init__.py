@@ -1,0 +1,1 @@
+"""Looking at a buffer from the host."""
