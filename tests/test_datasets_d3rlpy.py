@@ -37,6 +37,14 @@ def test_version_1(tmp_path):
     assert_holds(datasets.from_d4rl(path), EXPECTED)
 
 
+def test_version_1_keeps_the_axis_of_a_continuous_action(tmp_path):
+    actions = columns(flatten(LOGGED))["actions"][:, None].astype(np.float32)
+    path = save_version_1(
+        tmp_path / "a.h5", flatten(LOGGED), actions=actions, discrete_action=False
+    )
+    assert read_all(datasets.from_d3rlpy(path)).action.tolist() == [[s["action"]] for s in EXPECTED]
+
+
 def test_version_2(tmp_path):
     with h5py.File(path := tmp_path / "data.h5", "w") as file:
         file["columns"] = ["observations", "actions", "rewards", "terminated"]

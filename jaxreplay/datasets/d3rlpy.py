@@ -64,8 +64,10 @@ def _read_file(path: Path) -> Iterator[dict[str, Any]]:
         if "num_episodes" in file:
             for i in range(file["num_episodes"][()]):
                 yield {key: _read_parts(file, f"{key}_{i}") for key in file["columns"].asstr()}
-        elif "discrete_action" in file and "timeouts" not in file:
-            yield from _version_1(Fields(file, "dataset"), file["discrete_action"][()])
+        elif file.keys() & {"discrete_action", "episode_terminals"} and "timeouts" not in file:
+            yield from _version_1(
+                Fields(file, "dataset"), bool(np.any(file.get("discrete_action")))
+            )
         else:
             raise ValueError(
                 f"{path} is not laid out as d3rlpy writes its files. Use from_d4rl for flat arrays."

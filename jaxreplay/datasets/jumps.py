@@ -103,7 +103,7 @@ def _differ(a: PyTree, b: PyTree, among: np.ndarray | bool = True) -> np.ndarray
     """By the store's own rule on rounding, which only the rare unequal rows need."""
     a = jax.tree.map(lambda x, y: x.astype(y.dtype, copy=False), a, b)
     unequal = jax.tree.map(lambda x, y: (x != y).reshape(len(x), -1).any(1), a, b)
-    differ: np.ndarray = among & np.any(jax.tree.leaves(unequal), axis=0)
+    differ = np.asarray(among & np.any(jax.tree.leaves(unequal), axis=0))
     suspects = np.flatnonzero(differ)
     for start in range(0, len(suspects), _ROWS_PER_COMPARISON):
         rows = np.resize(suspects[start : start + _ROWS_PER_COMPARISON], _ROWS_PER_COMPARISON)
