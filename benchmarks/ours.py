@@ -22,7 +22,7 @@ from timing import (
 from workloads import BETA, EPISODE_LENGTH, GAMMA, THRESHOLD, Workload
 
 import jaxreplay as jrp
-from jaxreplay.step import step_fields
+from jaxreplay._src.inputs.step import step_fields
 
 HINDSIGHT = jrp.Hindsight(jrp.goals.DistanceReward(THRESHOLD))
 

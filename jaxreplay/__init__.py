@@ -1,33 +1,33 @@
 """A replay buffer for JAX that knows where episodes end."""
 
 from jaxreplay import datasets, goals
+from jaxreplay._src.base.pytrees import settings, static
+from jaxreplay._src.contents.resize import resize
+from jaxreplay._src.draws.starts import Starts
+from jaxreplay._src.episodes.index import Index, locate
+from jaxreplay._src.episodes.reader import Reader
+from jaxreplay._src.episodes.state import State, size
 from jaxreplay._src.files.checkpoints import from_checkpoint
+from jaxreplay._src.files.loading import load
+from jaxreplay._src.files.saving import save
+from jaxreplay._src.functions.copies import newest_episode, with_relabeled_copies
+from jaxreplay._src.functions.create import init, init_items
+from jaxreplay._src.functions.extras import update_extras
+from jaxreplay._src.functions.relabel import relabel
+from jaxreplay._src.functions.returns import returns_to_go
+from jaxreplay._src.functions.sample import can_sample, get, sample
+from jaxreplay._src.functions.sample_goals import Goals, sample_goals
+from jaxreplay._src.functions.update import Priority, update_priorities
+from jaxreplay._src.functions.write import add, end_episode, extend
+from jaxreplay._src.goals.hindsight import Hindsight
 from jaxreplay._src.host.buffer import Buffer
+from jaxreplay._src.inputs.step import Step
+from jaxreplay._src.inspect.browsing import episode_table, read_episode
 from jaxreplay._src.inspect.diagnosis import DiagnosisWarning, Finding, diagnose
-from jaxreplay.browsing import episode_table, read_episode
-from jaxreplay.creation import init, init_items
-from jaxreplay.episodes.extras import update_extras
-from jaxreplay.episodes.index import Index, locate
-from jaxreplay.episodes.reader import Reader
-from jaxreplay.episodes.resize import resize
-from jaxreplay.episodes.starts import Starts
-from jaxreplay.episodes.state import State, size
-from jaxreplay.episodes.writing import add, end_episode, extend
-from jaxreplay.files.loading import load
-from jaxreplay.files.saving import save
-from jaxreplay.goal_sampling import Goals, sample_goals
-from jaxreplay.hindsight.copies import newest_episode, with_relabeled_copies
-from jaxreplay.hindsight.relabel import relabel
-from jaxreplay.hindsight.task import Hindsight
-from jaxreplay.priorities import Priority, update_priorities
-from jaxreplay.pytrees import settings, static
-from jaxreplay.returns import returns_to_go
-from jaxreplay.sampling import can_sample, get, sample
-from jaxreplay.step import Step
-from jaxreplay.views.base import Batch, CustomBatch, View
-from jaxreplay.views.items import ItemBatch, Items
-from jaxreplay.views.sequences import EpisodeBatch, Episodes, SequenceBatch, Sequences
-from jaxreplay.views.transitions import TransitionBatch, Transitions
+from jaxreplay._src.views.base import Batch, CustomBatch, View
+from jaxreplay._src.views.items import ItemBatch, Items
+from jaxreplay._src.views.sequences import EpisodeBatch, Episodes, SequenceBatch, Sequences
+from jaxreplay._src.views.transitions import TransitionBatch, Transitions
 
 __all__ = [
     "Batch",

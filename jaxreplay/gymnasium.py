@@ -1,6 +1,6 @@
 """Records a Gymnasium env into a buffer."""
 
-from jaxreplay.optional import require
+from jaxreplay._src.base.optional import require
 
 require("gymnasium", extra="gymnasium")
 

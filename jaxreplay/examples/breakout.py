@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jaxreplay as jrp
-from jaxreplay.optional import require
+from jaxreplay._src.base.optional import require
 
 ENVS = 4
 STEPS = 10_000  # of each env, so that the buffer wraps

@@ -10,10 +10,10 @@ import optax
 from jax import Array
 
 import jaxreplay as jrp
+from jaxreplay._src.base.optional import require
 from jaxreplay.adapters import from_gymnax
 from jaxreplay.examples import mlp
 from jaxreplay.examples.mlp import Network, Params
-from jaxreplay.optional import require
 
 STEPS = 100_000
 BATCH_SIZE = 64

@@ -12,9 +12,9 @@ import optax
 from jax import Array
 
 import jaxreplay as jrp
+from jaxreplay._src.base.optional import require
 from jaxreplay.examples import mlp
 from jaxreplay.examples.mlp import Network, Params
-from jaxreplay.optional import require
 
 UPDATES = 40  # after each episode
 HIDDEN = 64

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 import jaxreplay as jrp
+from jaxreplay._src.base.optional import require
 from jaxreplay.examples import mlp
 from jaxreplay.examples.mlp import Network, Params
-from jaxreplay.optional import require
 
 STEPS, WARM_UP = 10_000, 1000
 MAX_LAG = 50  # how many steps an actor thread may fall behind the learner

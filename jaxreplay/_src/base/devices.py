@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jaxreplay.pytrees import PyTree, is_concrete
+from jaxreplay._src.base.pytrees import PyTree, is_concrete
 
 T = TypeVar("T")
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.pytrees import is_concrete
+from jaxreplay._src.base.pytrees import is_concrete
 
 
 def check_fits(planned: Any, beside: Any = None) -> None:

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._src.base.devices import created_on, jit_on_state, placement_of
-from jaxreplay.episodes.eligibility import eligible
-from jaxreplay.episodes.index import Place
-from jaxreplay.episodes.masses import masses_at
-from jaxreplay.episodes.state import State, check_state
-from jaxreplay.pytrees import map_rows
+from jaxreplay._src.base.pytrees import map_rows
+from jaxreplay._src.draws.eligibility import eligible
+from jaxreplay._src.episodes.index import Place
+from jaxreplay._src.episodes.state import State, check_state
+from jaxreplay._src.priorities.masses import masses_at
 
 
 def from_checkpoint(arrays: Mapping[str, Any], like: State) -> State:

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Iterator
 from typing import Any, Generic
 
-from jaxreplay.views.base import BatchT
+from jaxreplay._src.views.base import BatchT
 
 
 class Batches(Iterator[BatchT], Generic[BatchT]):

@@ -13,21 +13,16 @@ import numpy as np
 from jax import Array
 from jax.sharding import Sharding
 
-from jaxreplay._src.host.batches import Batches
-from jaxreplay._src.host.checkup import Checkup
-from jaxreplay._src.host.keeper import Keeper, traced_error
-from jaxreplay._src.host.staging import Staging
-from jaxreplay.arguments import check_key, check_type, positive_int, scalar
-from jaxreplay.creation import init, init_items
-from jaxreplay.episodes.extras import extras_write
-from jaxreplay.episodes.index import Index
-from jaxreplay.episodes.state import State, check_state, size
-from jaxreplay.files.loading import load
-from jaxreplay.files.saving import save
-from jaxreplay.npz import Path
-from jaxreplay.priorities import priorities_write
-from jaxreplay.pytrees import PyTree, is_concrete
-from jaxreplay.sampling import (
+from jaxreplay._src.base.arguments import check_key, check_type, positive_int, scalar
+from jaxreplay._src.base.pytrees import PyTree, is_concrete
+from jaxreplay._src.episodes.index import Index
+from jaxreplay._src.episodes.state import State, check_state, size
+from jaxreplay._src.files.loading import load
+from jaxreplay._src.files.npz import Path
+from jaxreplay._src.files.saving import save
+from jaxreplay._src.functions.create import init, init_items
+from jaxreplay._src.functions.extras import extras_write
+from jaxreplay._src.functions.sample import (
     BatchSize,
     Request,
     can_sample,
@@ -37,8 +32,13 @@ from jaxreplay.sampling import (
     shortage,
     stays_possible,
 )
-from jaxreplay.step import Step
-from jaxreplay.views.base import BatchT, View
+from jaxreplay._src.functions.update import priorities_write
+from jaxreplay._src.host.batches import Batches
+from jaxreplay._src.host.checkup import Checkup
+from jaxreplay._src.host.keeper import Keeper, traced_error
+from jaxreplay._src.host.staging import Staging
+from jaxreplay._src.inputs.step import Step
+from jaxreplay._src.views.base import BatchT, View
 
 T = TypeVar("T")
 
@@ -271,13 +271,13 @@ class Buffer:
         self._keeper.keys_used = parts[-1]
 
     def __repr__(self) -> str:
-        from jaxreplay.display.text import state_text
+        from jaxreplay._src.inspect.text import state_text
 
         with self._keeper.reading() as state:
             return state_text(state, "Buffer")
 
     def _repr_html_(self) -> str:
-        from jaxreplay.display.html import state_html
+        from jaxreplay._src.inspect.html import state_html
 
         with self._keeper.reading() as state:
             return state_html(state, "Buffer")

@@ -5,9 +5,9 @@ import warnings
 
 import jax
 
+from jaxreplay._src.episodes.state import State, counts_by_env
 from jaxreplay._src.host.keeper import Keeper
 from jaxreplay._src.inspect.diagnosis import DiagnosisWarning, diagnose_newest
-from jaxreplay.episodes.state import State, counts_by_env
 
 # Most findings need several episode ends, but a run with long episodes should not wait for ever.
 _MIN_STEPS_PER_ENV, _MAX_STEPS_PER_ENV, _EPISODE_ENDS = 500, 8000, 10

@@ -17,12 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay import randomness
+from jaxreplay._src.base import randomness
 from jaxreplay._src.base.devices import brought_to
+from jaxreplay._src.base.pytrees import is_concrete
+from jaxreplay._src.episodes.state import State
 from jaxreplay._src.host.signals import HeldSignals
 from jaxreplay._src.host.tape import Format, Tape
-from jaxreplay.episodes.state import State
-from jaxreplay.pytrees import is_concrete
 
 Function = Callable[..., tuple[State, Any]]
 """`function(state, keys, *arguments)`, where `keys(n)` gives the buffer's next `n` keys."""

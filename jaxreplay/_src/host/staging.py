@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay._src.episodes.state import State
+from jaxreplay._src.functions.write import Write, ending_write, step_write, steps_write, write
 from jaxreplay._src.host.keeper import Keeper, traced_error
 from jaxreplay._src.host.tape import Format
-from jaxreplay.episodes.state import State
-from jaxreplay.episodes.writing import Write, ending_write, step_write, steps_write, write
 
 # A longer `extend` is quicker in one piece, even though each length then compiles.
 _MAX_WAITING_STEPS = 1000

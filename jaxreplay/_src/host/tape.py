@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay.episodes.state import State
-from jaxreplay.episodes.writing import Write, write
+from jaxreplay._src.episodes.state import State
+from jaxreplay._src.functions.write import Write, write
 
 _WORD = 4  # bytes; every array of a record starts at a multiple
 _HEADER_WORDS = 3

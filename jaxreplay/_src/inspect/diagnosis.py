@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from jaxreplay._src.base.lending import takes_buffer
+from jaxreplay._src.episodes.index import Index
+from jaxreplay._src.episodes.state import State, check_state, counts_by_env
 from jaxreplay._src.inspect.scanning import scan, step_bytes
 from jaxreplay._src.inspect.symptoms import ItemSymptoms, StepSymptoms
-from jaxreplay.episodes.index import Index
-from jaxreplay.episodes.state import State, check_state, counts_by_env
 
 Kind = Literal["reset_observations", "cut_episodes", "not_finite", "short_episodes"]
 Steps = dict[str, Any]

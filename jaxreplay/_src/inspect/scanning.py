@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.episodes.index import locate
-from jaxreplay.episodes.state import State, counts_by_env
-from jaxreplay.sampling import get
-from jaxreplay.views.base import CustomBatch, View
+from jaxreplay._src.episodes.index import locate
+from jaxreplay._src.episodes.state import State, counts_by_env
+from jaxreplay._src.functions.sample import get
+from jaxreplay._src.views.base import CustomBatch, View
 
 _BLOCK_STEPS, _BLOCK_BYTES = 2**16, 2**23
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import keystr
 
-from jaxreplay.episodes.reader import Reader
-from jaxreplay.pytrees import PyTree, settings
-from jaxreplay.storage.packing import as_bits, is_key
-from jaxreplay.views.base import CustomBatch, View
+from jaxreplay._src.base.pytrees import PyTree, settings
+from jaxreplay._src.episodes.reader import Reader
+from jaxreplay._src.storage.packing import as_bits, is_key
+from jaxreplay._src.views.base import CustomBatch, View
 
 _MANY_STEPS = 16
 

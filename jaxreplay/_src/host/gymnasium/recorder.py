@@ -9,14 +9,14 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from jaxreplay._src.base.pytrees import PyTree, is_concrete
+from jaxreplay._src.episodes.index import Index
+from jaxreplay._src.episodes.state import State, check_state
 from jaxreplay._src.host.buffer import Buffer
 from jaxreplay._src.host.gymnasium.tracker import Tracker
 from jaxreplay._src.host.keeper import traced_error
-from jaxreplay.episodes.index import Index
-from jaxreplay.episodes.schema import summary
-from jaxreplay.episodes.state import State, check_state
-from jaxreplay.pytrees import PyTree, is_concrete
-from jaxreplay.step import Step
+from jaxreplay._src.inputs.schema import summary
+from jaxreplay._src.inputs.step import Step
 
 
 class Recorder(RecordConstructorArgs):

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from gymnasium import Space, spaces
 
-from jaxreplay.episodes.casting import as_array, cast
-from jaxreplay.pytrees import PyTree
+from jaxreplay._src.base.pytrees import PyTree
+from jaxreplay._src.inputs.casting import as_array, cast
 
 
 class Leaf(NamedTuple):

@@ -7,15 +7,15 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from jaxreplay._src.base.arguments import check_type
+from jaxreplay._src.base.pytrees import PyTree
+from jaxreplay._src.episodes.state import State
 from jaxreplay._src.host.buffer import Buffer
 from jaxreplay._src.host.gymnasium import resets
 from jaxreplay._src.host.gymnasium.spaces import Layout, Leaf
 from jaxreplay._src.host.gymnasium.stacks import Seen, Stacks
 from jaxreplay._src.host.gymnasium.wrappers import WrapperWatch
-from jaxreplay.arguments import check_type
-from jaxreplay.episodes.state import State
-from jaxreplay.pytrees import PyTree
-from jaxreplay.step import Step
+from jaxreplay._src.inputs.step import Step
 
 _TERMINATED, _TRUNCATED = (Leaf(name, (), np.dtype(bool)) for name in ("terminated", "truncated"))
 _FINAL_OBS_CHECKS = 8

@@ -1,0 +1,114 @@
+"""Random access to large arrays. This is where sampling spends its time."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreplay._src.storage.packing import as_bits
+
+T = TypeVar("T")
+
+_NO_ENTRY = np.uint32(2**32 - 1)
+_CACHE_BYTES = 2**19
+_CACHE_LINE_BYTES = 64
+# Past this many lines of one item, the processor's own prefetcher has taken over.
+_MAX_PREFETCHED_LINES = 4
+# Beside copying an item this large, the wait for it is nothing.
+_MAX_PREFETCHED_ITEM_BYTES = 4096
+
+
+def take(array: Array, *index: Array | int) -> Array:
+    """`array[index]` without the bounds handling, which costs as much as a small read."""
+    starts, count = _stacked(index), len(index)
+    kept = range(starts.ndim - 1, starts.ndim - 1 + array.ndim - count)
+    axes = lax.GatherDimensionNumbers(tuple(kept), tuple(range(count)), tuple(range(count)))
+    return lax.gather(
+        array, starts, axes, (1,) * count + array.shape[count:], mode="promise_in_bounds"
+    )
+
+
+def put(
+    array: Array,
+    index: Sequence[Array | int],
+    values: Array,
+    *,
+    where: Array,
+    scatter: Any = lax.scatter,
+) -> Array:
+    """Writes each of `values[count, ...]` as a slice that starts at its `index`."""
+    # Dropping a write, unlike selecting between old and new, stays in place under vmap.
+    first = jnp.where(where, jnp.uint32(index[0]), _NO_ENTRY)
+    starts = _stacked([first, *index[1:]]).reshape(len(values), len(index))
+    if len(values) == 1:
+        # XLA would fuse a lone write into each of its readers, and copy the array for each.
+        starts, values = jnp.vstack([starts, starts | _NO_ENTRY]), jnp.concatenate([values, values])
+    slices = jnp.expand_dims(values, range(1, 2 + array.ndim - values.ndim))
+    axes = lax.ScatterDimensionNumbers(tuple(range(1, slices.ndim)), (), tuple(range(len(index))))
+    return scatter(array, starts, slices, axes, mode="drop")
+
+
+def entry_of(outer: Array, inner: Array, inner_size: int) -> Array:
+    """A place on two axes as one index, which XLA reads and writes through faster."""
+    outer, inner = jnp.broadcast_arrays(outer, inner)
+    return outer.astype(jnp.uint32) * inner_size + inner.astype(jnp.uint32)
+
+
+def gather(table: Array, first: Array, *others: Array) -> Array:
+    """`take` for a batch of rows that are unlikely to be in cache."""
+    word_bytes = table.dtype.itemsize
+    if (
+        table.size * word_bytes > _CACHE_BYTES
+        and table.shape[-1] * word_bytes <= _MAX_PREFETCHED_ITEM_BYTES
+    ):
+        first = lax.platform_dependent(
+            cpu=lambda: _after_prefetch(table, jnp.uint32(first), *others),
+            default=lambda: jnp.uint32(first),
+        )
+    return take(table, first, *others)
+
+
+def computed_once(values: T) -> T:
+    """Stops XLA's CPU backend from recomputing `values` inside every kernel that uses them."""
+
+    # JAX 0.10 fuses across a plain barrier, but never across a cond that it cannot resolve.
+    def behind_cond() -> T:
+        zeros = jax.tree.map(jnp.zeros_like, values)
+        return lax.cond(lax.optimization_barrier(True), lambda: values, lambda: zeros)
+
+    return lax.platform_dependent(cpu=behind_cond, default=lambda: values)
+
+
+def true_after(values: Array) -> Array:
+    """True, as a result of `values`, which are not negative.
+
+    JAX 0.10 copies an array before writing it, unless the write depends on all earlier reads.
+    """
+    return values[(0,) * values.ndim] >= 0
+
+
+def _after_prefetch(table: Array, first: Array, *others: Array) -> Array:
+    """Returns `first`, but only once all those rows are in cache.
+
+    A CPU gather waits for memory one item at a time. A tight loop that reads one word of each
+    cache line lets those waits overlap.
+    """
+    width, per_line = table.shape[-1], _CACHE_LINE_BYTES // table.dtype.itemsize
+    positions = list(range(0, width, per_line))
+    if per_line % width and width % per_line:
+        positions.append(width - 1)  # An unaligned item may end on one more line.
+    touched = jnp.zeros_like(first)
+    for position in positions[:_MAX_PREFETCHED_LINES]:
+        word = take(table, first, *others, position)
+        if word.dtype.itemsize <= 4 or jnp.issubdtype(word.dtype, jnp.integer):
+            touched |= as_bits(word).astype(first.dtype)
+    # No index has all its bits set, but the compiler cannot know that.
+    return computed_once(jnp.where(touched & first == _NO_ENTRY, 0, first))
+
+
+def _stacked(index: Sequence[Array | int]) -> Array:
+    dtype = jnp.uint32 if len(index) > 1 else None
+    return jnp.stack(jnp.broadcast_arrays(*(jnp.asarray(part, dtype) for part in index)), -1)

@@ -1,0 +1,1 @@
+"""Importers for offline datasets. Here a row is one entry of the arrays of a dataset."""

@@ -1,0 +1,1 @@
+"""The first choice in a read: which transitions a batch starts at."""

@@ -1,0 +1,38 @@
+"""Where a view's rows may start."""
+
+import dataclasses
+
+from jaxreplay._src.base.arguments import positive_int
+from jaxreplay._src.base.pytrees import store
+from jaxreplay._src.episodes.records import MAX_EPISODE_LENGTH
+
+
+@dataclasses.dataclass(frozen=True)
+class Starts:
+    """Which transitions a row may start at; by default all of them.
+
+    Attributes:
+        length: How many steps of the episode must be written, from the start on.
+        stride: Makes every so many steps a start, counted from the episode's first.
+        cross: Counts `length` and `stride` through each env's whole stream of steps.
+        whole_episodes: Allows only the first step of a finished episode.
+    """
+
+    length: int = 1
+    stride: int = 1
+    cross: bool = False
+    whole_episodes: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("length", "stride"):
+            value = positive_int(name, getattr(self, name))
+            if value > MAX_EPISODE_LENGTH:
+                raise ValueError(f"{name} must be at most {MAX_EPISODE_LENGTH:,}, got {value:,}.")
+            store(self, **{name: value})
+        if self.whole_episodes and (self.cross or self.stride > 1):
+            raise ValueError("whole_episodes has no meaning together with cross or a stride.")
+
+    @property
+    def gaps(self) -> "Starts":
+        """The part of this rule that leaves out starts in the middle of a buffer."""
+        return Starts(stride=self.stride, cross=self.stride > 1) if self.cross else self

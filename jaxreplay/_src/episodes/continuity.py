@@ -1,0 +1,61 @@
+"""Whether a step picks up where the previous one left off."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreplay._src.base.pytrees import PyTree, at_least_float32
+from jaxreplay._src.storage.packing import as_bits, is_key
+
+
+def continues(previous_next_obs: Callable[[], PyTree], obs: PyTree, among: Array) -> Array:
+    """Which of the steps `among` have an `obs` that is `previous_next_obs()` up to rounding.
+
+    That is a function so that each comparison fuses with its own read of the store.
+    """
+
+    def in_all_leaves(matches: Callable[[Array, Array], Array]) -> Array:
+        result = among
+        for a, b in zip(jax.tree.leaves(previous_next_obs()), jax.tree.leaves(obs), strict=True):
+            shape = (*among.shape, a.size // among.size)
+            result &= matches(a.reshape(shape), b.reshape(shape))
+        return result
+
+    # Nearly always the bits are the same, which is several times cheaper for a CPU to see.
+    def bits_first() -> Array:
+        same = in_all_leaves(identical)
+        return lax.cond((same == among).all(), lambda: same, lambda: in_all_leaves(_close))
+
+    return lax.platform_dependent(cpu=bits_first, default=lambda: in_all_leaves(_close))
+
+
+def identical(a: Array, b: Array) -> Array:
+    """Whether all bits along the last axis are equal."""
+    if is_key(a.dtype) or as_bits(a).dtype not in (jnp.uint8, jnp.uint16, jnp.uint32, jnp.uint64):
+        return (a == b).all(-1)
+    return (as_bits(a) ^ as_bits(b)).max(-1, initial=0) == 0
+
+
+def _close(a: Array, b: Array) -> Array:
+    if not jnp.issubdtype(a.dtype, jnp.inexact):
+        return identical(a, b)
+    wide = at_least_float32(a.dtype)
+    stored_rounding, computed_rounding = _rounding(a.dtype), _rounding(wide)
+    a, b = a.astype(wide), b.astype(wide)
+    magnitude = jnp.minimum(jnp.abs(a), jnp.abs(b))
+    finite = jnp.isfinite(a) & jnp.isfinite(b)
+    # A value near zero is often a difference of larger ones, and carries their rounding. Its
+    # neighbours hint at that scale; the cap keeps one huge entry from hiding all the others.
+    scale = jnp.minimum(1, magnitude.max(-1, keepdims=True, where=finite, initial=0))
+    tolerance = jnp.maximum(stored_rounding * magnitude, computed_rounding * scale)
+    within = finite & (jnp.abs(a - b) <= tolerance)
+    return (within | (a == b) | (jnp.isnan(a) & jnp.isnan(b))).all(-1)
+
+
+def _rounding(dtype: Any) -> float:
+    # XLA computes narrow floats in float32, and a few of their ulps would be several percent.
+    epsilons = {1: 0, 2: 2}.get(dtype.itemsize, 4)
+    return epsilons * float(jnp.finfo(dtype).eps)

@@ -1,0 +1,80 @@
+"""Hindsight at store time: relabeled copies, to be kept in another buffer."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreplay._src.base.arguments import check_key, positive_int
+from jaxreplay._src.base.devices import jit_on_state
+from jaxreplay._src.base.pytrees import select, zero_unless
+from jaxreplay._src.episodes.index import Index, Place, check_index
+from jaxreplay._src.episodes.reader import Reader
+from jaxreplay._src.episodes.state import State, check_state
+from jaxreplay._src.functions.relabel import relabel
+from jaxreplay._src.functions.sample import get
+from jaxreplay._src.goals.hindsight import Hindsight, check_hindsight
+from jaxreplay._src.inputs.step import Step, step_fields
+
+
+def newest_episode(state: State, max_length: int) -> Index:
+    """The last `max_length` held steps of each env's newest episode, as `[time, num_envs]`.
+
+    A shorter episode is padded at the end with indices that name nothing.
+    """
+    check_state(state)
+    state.check_has_episodes()
+    return _newest_episode(state, positive_int("max_length", max_length))
+
+
+@jit_on_state(static_argnames="max_length")
+def _newest_episode(state: State, max_length: int) -> Index:
+    def in_env(state: State, env: Array) -> Index:
+        reader = Reader(state, Place.of(state, env, jnp.int32(0), jnp.bool_(True)))
+        offsets = jnp.arange(max_length, dtype=jnp.int32)
+        offsets -= jnp.minimum(reader.steps_before, max_length - 1)
+        return zero_unless(offsets <= 0, reader.index(offsets))
+
+    def in_all_envs(state: State) -> Index:
+        return jax.vmap(in_env, (None, 0), 1)(state, jnp.arange(state.envs, dtype=jnp.int32))
+
+    if state.num_envs is None:
+        return in_env(state, jnp.int32(0))
+    return state.shards.read(in_all_envs, state, axis=1)
+
+
+def with_relabeled_copies(
+    state: State, key: Array, index: Index, hindsight: Hindsight, copies: int
+) -> tuple[Step, Array]:
+    """Each transition of `index`, followed by `copies` copies of it under new goals.
+
+    Every copy is relabeled, whatever `hindsight.probability` is.
+
+    Returns:
+        Steps and their mask, for `extend`. Their first axis is `copies + 1` times as long as that
+        of `index`. They are in no order of time, so each is truncated.
+    """
+    check_state(state)
+    check_key(key)
+    check_index(index)
+    check_hindsight(hindsight)
+    return _with_copies(state, key, index, hindsight, positive_int("copies", copies))
+
+
+@jit_on_state(static_argnames="copies")
+def _with_copies(
+    state: State, key: Array, index: Index, hindsight: Hindsight, copies: int
+) -> tuple[Step, Array]:
+    index = index if index.shape else jax.tree.map(lambda leaf: leaf[None], index)
+    repeated = jax.tree.map(
+        lambda x: jnp.stack([x] * (copies + 1), axis=1).reshape(
+            len(x) * (copies + 1), *x.shape[1:]
+        ),
+        index,
+    )
+    stored = get(state, repeated)
+    relabeled = relabel(state, key, stored, dataclasses.replace(hindsight, probability=1))
+    batch = select(jnp.arange(len(repeated.env)) % (copies + 1) == 0, stored, relabeled)
+    truncated = jnp.ones_like(batch.truncated)
+    return dataclasses.replace(step_fields(batch), truncated=truncated), batch.valid

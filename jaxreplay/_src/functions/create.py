@@ -1,0 +1,100 @@
+"""Empty buffers."""
+
+from typing import Any
+
+from jax.sharding import NamedSharding
+
+from jaxreplay._src.base.arguments import check_type
+from jaxreplay._src.base.devices import created_on
+from jaxreplay._src.base.memory import check_fits
+from jaxreplay._src.base.pytrees import PyTree
+from jaxreplay._src.draws.starts import Starts
+from jaxreplay._src.episodes.state import State, abstract_state, ring_sizes
+from jaxreplay._src.functions.update import Priority
+from jaxreplay._src.inputs.schema import Schema
+from jaxreplay._src.inputs.step import Step
+from jaxreplay._src.storage.shards import shards_for
+
+
+def init(
+    example: Step,
+    capacity: int,
+    *,
+    num_envs: int | None = None,
+    priority: Priority | None = None,
+    mean_episode_length: float | None = None,
+    sharding: NamedSharding | None = None,
+    device: Any = None,
+) -> State:
+    """Makes an empty buffer.
+
+    Args:
+        example: One step of one env, with no batch axis. Only shapes and dtypes are used.
+        capacity: In transitions. Each env keeps its newest `ceil(capacity / num_envs)`.
+        num_envs: The length of the env axis of added steps; with `None` they have none.
+        priority: Makes draws prioritized.
+        mean_episode_length: Reserves room for one final observation every so many steps, and
+            not for one every step. If episodes run shorter, the oldest transitions leave early.
+        sharding: Splits the envs over a mesh axis, as in `NamedSharding(mesh, P("data"))`.
+        device: The one device that the state stays on; inputs that live elsewhere are moved
+            there. `jax.devices("cpu")[0]` keeps it in host memory.
+
+    >>> import jax.numpy as jnp, jaxreplay as jrp
+    >>> example = jrp.Step(jnp.zeros(3), 0, 0.0, jnp.zeros(3), False, False)
+    >>> jrp.init(example, capacity=1000, num_envs=8).capacity
+    1000
+    """
+    schema = Schema.of_steps(example, num_envs)
+    return _empty(schema, capacity, mean_episode_length, priority, sharding, device)
+
+
+def init_items(
+    example: PyTree,
+    capacity: int,
+    *,
+    num_envs: int | None = None,
+    priority: Priority | None = None,
+    sharding: NamedSharding | None = None,
+    device: Any = None,
+) -> State:
+    """Makes an empty buffer of plain items: any pytrees, with no episodes.
+
+    The arguments are those of `init`. `add` and `extend` then take items in place of steps.
+
+    >>> import jax, jaxreplay as jrp
+    >>> state = jrp.extend(jrp.init_items({"score": 0}, capacity=100), {"score": [7, 7, 7]})
+    >>> jrp.sample(state, jax.random.key(0), 2).data["score"].tolist()
+    [7, 7]
+    """
+    return _empty(Schema.of_items(example, num_envs), capacity, None, priority, sharding, device)
+
+
+def _empty(
+    schema: Schema,
+    capacity: int,
+    mean_episode_length: float | None,
+    priority: Priority | None,
+    sharding: Any,
+    device: Any,
+) -> State:
+    shards = shards_for(sharding, schema.num_envs)
+    starts = None
+    if priority is not None:
+        check_type("priority", priority, Priority, "Pass jaxreplay.Priority(alpha=0.6).")
+        starts = Starts() if priority.view is None else priority.view.starts.gaps
+    sizes = ring_sizes(capacity, schema.num_envs or 1, mean_episode_length)
+    planned = abstract_state(schema, shards, starts, *sizes)
+    if starts and starts != Starts() and not starts.cross:
+        planned.check_has_episodes()
+
+    def build(priority: Priority | None) -> State:
+        state = State.empty(schema, capacity, mean_episode_length, shards)
+        if priority is None or starts is None:
+            return state
+        return state.with_priorities(priority.alpha, priority.epsilon, starts)
+
+    def create() -> State:
+        check_fits(planned)
+        return shards.create(build, priority)
+
+    return created_on(device, sharding, create)

@@ -1,0 +1,1 @@
+"""What users hand to a buffer, and the checks that it must pass."""

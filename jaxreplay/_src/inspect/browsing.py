@@ -1,0 +1,87 @@
+"""Episodes as NumPy arrays, for looking at a buffer from the host."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreplay._src.base.lending import takes_buffer
+from jaxreplay._src.base.pytrees import settings
+from jaxreplay._src.episodes.index import Index, check_index
+from jaxreplay._src.episodes.reader import Reader
+from jaxreplay._src.episodes.state import State, check_state
+from jaxreplay._src.functions.sample import get
+from jaxreplay._src.inputs.step import Step, step_fields
+from jaxreplay._src.inspect.scanning import scan
+from jaxreplay._src.views.base import CustomBatch, View
+
+
+@settings
+class Outline(View[CustomBatch]):
+    """Where a step lies in its episode, and what came of it."""
+
+    def read(self, reader: Reader) -> dict[str, Any]:
+        step = reader.step()
+        return {
+            "reward": step.reward,
+            "terminated": step.terminated,
+            "finished": reader.finished,
+            "elapsed": reader.elapsed,
+            "before": reader.steps_before,
+            "after": reader.steps_after,
+        }
+
+
+@takes_buffer
+def episode_table(state: State) -> dict[str, np.ndarray]:
+    """A column for each fact about the held episodes, as `pandas.DataFrame` takes them.
+
+    Returns:
+        `env`; `start`, the position of the first held step; `length` and the undiscounted `return`,
+        both of the held steps; `evicted`, how many earlier ones are gone; and `ending`, which is
+        `"terminated"`, `"truncated"` or `"open"`. A reward of several numbers gives `return_0` etc.
+
+    >>> import jaxreplay as jrp
+    >>> step = jrp.Step(obs=0, action=0, reward=2.0, next_obs=1, terminated=True, truncated=False)
+    >>> table = jrp.episode_table(jrp.add(jrp.init(step, capacity=10), step))
+    >>> table["return"].tolist(), table["ending"].tolist()
+    ([2.0], ['terminated'])
+    """
+    check_state(state)
+    state.check_has_episodes()
+    steps = scan(state, Outline())
+    first, last = np.flatnonzero(steps["before"] == 0), steps["after"] == 0
+    table = {
+        "env": steps["env"][first],
+        "start": steps["position"][first],
+        "length": steps["after"][first] + 1,
+    }
+    returns = np.add.reduceat(steps["reward"], first, dtype=float)
+    for component in np.ndindex(returns.shape[1:]):
+        table["_".join(["return", *map(str, component)])] = returns[:, *component]
+    ending = np.where(steps["finished"][last], "truncated", "open")
+    return table | {
+        "evicted": steps["elapsed"][first],
+        "ending": np.where(steps["terminated"][last], "terminated", ending),
+    }
+
+
+@takes_buffer
+def read_episode(state: State, index: Index) -> Step:
+    """The held steps of the episode that one transition belongs to, as `[time, ...]` arrays."""
+    check_index(index)
+    if index.shape:
+        raise ValueError(
+            f"index must name one transition, got shape {index.shape}. Pick one with "
+            "jax.tree.map(lambda leaf: leaf[0], index)."
+        )
+    here = jax.device_get(get(state, index, Outline()))
+    if not here.valid:
+        raise ValueError("index names no held transition: it was evicted, or is out of range.")
+    before, length = int(here.data["before"]), int(here.data["before"] + here.data["after"]) + 1
+    # Lengths round up to a power of two, so that few of them compile.
+    count = int(here.index.era) << 32 | int(here.index.serial)
+    counts = count - before + np.arange(1 << (length - 1).bit_length(), dtype=np.int64)
+    fields: Any = np.full(counts.shape, here.index.env), *np.array([counts, counts >> 32], "u4")
+    batch = get(state, Index(*fields))
+    return jax.tree.map(lambda leaf: leaf[:length], jax.device_get(step_fields(batch)))

@@ -1,0 +1,1 @@
+"""Memory layout: rings of pytrees, split over devices. Nothing here knows of episodes."""

@@ -1,0 +1,124 @@
+"""A fixed number of slots for each env, each holding one pytree."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreplay._src.base.gather import entry_of, gather, put, take
+from jaxreplay._src.base.pytrees import PyTree, record, static
+from jaxreplay._src.storage.packing import Packing
+
+# Reads want an env's steps side by side. From this many envs on, it pays more that one add
+# touches few memory pages.
+_TIME_MAJOR_ENVS = 512
+# Envs that lie a multiple of this apart would all write to the same cache sets, so they get a gap.
+_PADDED_MULTIPLE = 256
+
+
+@record
+class Ring:
+    columns: tuple[Array, ...]
+    """Each is `[envs * stride, width]`, or if time-major `[slots, envs, width]`.
+
+    They are never reshaped, since XLA may then change their layout and copy them.
+    """
+    packing: Packing = static()
+    slots: int = static()
+    time_major: bool = static()
+
+    @classmethod
+    def zeros(cls, item: PyTree, envs: int, slots: int) -> "Ring":
+        ring = cls((), Packing.of(item), slots, time_major=envs >= _TIME_MAJOR_ENVS)
+        return dataclasses.replace(ring, columns=ring.packing.zeros(ring._shape(envs)))
+
+    @property
+    def env_axis(self) -> int:
+        return int(self.time_major)
+
+    @property
+    def item_bytes(self) -> int:
+        return sum(column.shape[-1] * column.dtype.itemsize for column in self.columns)
+
+    @property
+    def resembles_smaller(self) -> bool:
+        """Whether a ring with one slot less is padded to arrays of the same shapes."""
+        return not self.time_major and self.slots > 1 and self.slots % _PADDED_MULTIPLE == 1
+
+    def resized(self, slots: int, newest: Array) -> "Ring":
+        """Another size of ring, whose last slots hold the items up to each env's `newest`."""
+        ring = dataclasses.replace(self, slots=slots)
+        env, slot = ring._grid(ring._shape(len(newest)))
+        source = self.behind(take(newest, env), jnp.clip(slots - 1 - slot, 0, self.slots - 1))
+        columns = tuple(take(column, *self._index(env, source)) for column in self.columns)
+        return dataclasses.replace(ring, columns=columns)
+
+    def ahead(self, slot: Array, count: Array) -> Array:
+        """The slot `count >= 0` places after `slot`."""
+        return lax.rem(slot + count, jnp.int32(self.slots))
+
+    def behind(self, slot: Array, count: Array) -> Array:
+        """The slot `0 <= count <= slots` places before `slot`."""
+        return jnp.where(slot < count, slot - count + self.slots, slot - count)
+
+    def read(self, env: Array, slot: Array) -> PyTree:
+        return self.packing.unpack([take(c, *self._index(env, slot)) for c in self.columns])
+
+    def read_prefetched(self, env: Array, slot: Array) -> PyTree:
+        """`read` for the random places of a batch."""
+        return self.packing.unpack([gather(c, *self._index(env, slot)) for c in self.columns])
+
+    def read_first(self, env: Array, slot: Array) -> Array:
+        """Only an item's first leaf, which must be a scalar."""
+        return self.packing.unpack_first(take(self.columns[0], *self._index(env, slot), 0))
+
+    def map_first(self, function: Callable[[Array, Array], Array]) -> "Ring":
+        """Replaces every item's first leaf with `function(env, leaf)`."""
+        column, *others = self.columns
+        leaf = function(self._grid(column.shape[:-1])[0], self.packing.unpack_first(column[..., 0]))
+        column = column.at[..., 0].set(self.packing.pack_first(leaf))
+        return dataclasses.replace(self, columns=(column, *others))
+
+    def write(self, slot: Array, items: PyTree, *, where: Array) -> "Ring":
+        """Writes `items[..., env]` to `slot[..., env]`. The slots written must be distinct."""
+        env = lax.broadcasted_iota(jnp.int32, slot.shape, slot.ndim - 1)
+        packed = zip(self.columns, self.packing.pack(items, slot.size), strict=True)
+        columns = tuple(put(old, self._index(env, slot), new, where=where) for old, new in packed)
+        return dataclasses.replace(self, columns=columns)
+
+    def overwrite(
+        self, env: Array, slot: Array, leaves: Sequence[Array | None], *, where: Array
+    ) -> "Ring":
+        """Replaces the last `leaves` of the items there, except those that are None."""
+        columns = list(self.columns)
+        for position, values in enumerate(leaves, len(self.packing.leaves) - len(leaves)):
+            if values is not None:
+                i, start, words = self.packing.pack_leaf(position, values, len(slot))
+                columns[i] = put(columns[i], (*self._index(env, slot), start), words, where=where)
+        return dataclasses.replace(self, columns=tuple(columns))
+
+    @property
+    def _stride(self) -> int:
+        return self.slots + (self.slots % _PADDED_MULTIPLE == 0)
+
+    def _shape(self, envs: int) -> tuple[int, ...]:
+        return (self.slots, envs) if self.time_major else (envs * self._stride,)
+
+    def _grid(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """The env and the slot of every place in a column."""
+        place = jnp.indices(shape, jnp.uint32)
+        env, slot = place[::-1] if self.time_major else jnp.divmod(place[0], self._stride)
+        return env.astype(jnp.int32), slot.astype(jnp.int32)
+
+    def _index(self, env: Array, slot: Array) -> tuple[Array, ...]:
+        """In a stack of rings, `env` counts through the envs of them all."""
+        shape = self.columns[0].shape[:-1]
+        stack, envs = (
+            shape[: -1 - self.time_major],
+            shape[-1] // (1 if self.time_major else self._stride),
+        )
+        *ring, env = jnp.unravel_index(env, (*stack, envs)) if stack else (env,)
+        if self.time_major:
+            return *ring, *jnp.broadcast_arrays(slot, env)
+        return *ring, entry_of(env, slot, self._stride)

@@ -1,1 +1,0 @@
-"""Memory layout: rings of pytrees. Nothing here knows about episodes."""

@@ -1,1 +1,0 @@
-"""What is read around each drawn transition."""
