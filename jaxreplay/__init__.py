@@ -2,32 +2,41 @@
 
 from jaxreplay import datasets, goals
 from jaxreplay._src.base.pytrees import settings, static
-from jaxreplay._src.contents.resize import resize
 from jaxreplay._src.draws.starts import Starts
-from jaxreplay._src.episodes.index import Index, locate
+from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.reader import Reader
-from jaxreplay._src.episodes.state import State, size
+from jaxreplay._src.episodes.state import State
 from jaxreplay._src.files.checkpoints import from_checkpoint
 from jaxreplay._src.files.loading import load
 from jaxreplay._src.files.saving import save
 from jaxreplay._src.functions.copies import newest_episode, with_relabeled_copies
-from jaxreplay._src.functions.create import init, init_items
-from jaxreplay._src.functions.extras import update_extras
+from jaxreplay._src.functions.create import init, init_items, resize
+from jaxreplay._src.functions.read import get, locate, size
 from jaxreplay._src.functions.relabel import relabel
 from jaxreplay._src.functions.returns import returns_to_go
-from jaxreplay._src.functions.sample import can_sample, get, sample
+from jaxreplay._src.functions.sample import can_sample, sample
 from jaxreplay._src.functions.sample_goals import Goals, sample_goals
-from jaxreplay._src.functions.update import Priority, update_priorities
+from jaxreplay._src.functions.since import NewSteps, since
+from jaxreplay._src.functions.update import update_extras, update_priorities, update_rewards
 from jaxreplay._src.functions.write import add, end_episode, extend
 from jaxreplay._src.goals.hindsight import Hindsight
 from jaxreplay._src.host.buffer import Buffer
 from jaxreplay._src.inputs.step import Step
 from jaxreplay._src.inspect.browsing import episode_table, read_episode
 from jaxreplay._src.inspect.diagnosis import DiagnosisWarning, Finding, diagnose
+from jaxreplay._src.priorities.settings import Priority
 from jaxreplay._src.views.base import Batch, CustomBatch, View
 from jaxreplay._src.views.items import ItemBatch, Items
-from jaxreplay._src.views.sequences import EpisodeBatch, Episodes, SequenceBatch, Sequences
+from jaxreplay._src.views.sequences import (
+    EpisodeBatch,
+    Episodes,
+    SequenceBatch,
+    Sequences,
+    Timesteps,
+)
 from jaxreplay._src.views.transitions import TransitionBatch, Transitions
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",
@@ -42,6 +51,7 @@ __all__ = [
     "Index",
     "ItemBatch",
     "Items",
+    "NewSteps",
     "Priority",
     "Reader",
     "SequenceBatch",
@@ -49,6 +59,7 @@ __all__ = [
     "Starts",
     "State",
     "Step",
+    "Timesteps",
     "TransitionBatch",
     "Transitions",
     "View",
@@ -75,9 +86,11 @@ __all__ = [
     "sample_goals",
     "save",
     "settings",
+    "since",
     "size",
     "static",
     "update_extras",
     "update_priorities",
+    "update_rewards",
     "with_relabeled_copies",
 ]

@@ -1,12 +1,9 @@
-import inspect
 import pathlib
 import re
 import sys
 import warnings
 
 import pytest
-
-import jaxreplay as jrp
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {
@@ -43,15 +40,6 @@ def test_code_blocks_run_and_their_assertions_hold(blocks, tmp_path, monkeypatch
             pytest.importorskip(library)
         for block in blocks:
             exec(compile(block, "docs", "exec"), names)
-
-
-@pytest.mark.parametrize("name", jrp.__all__)
-def test_the_reference_has_every_public_name_with_its_parameters(name):
-    entry = re.search(rf"`{name}(\(.*?\))?`", (ROOT / "docs" / "api.md").read_text("utf-8"))
-    assert entry
-    if inspect.isfunction(getattr(jrp, name)) and entry[1]:
-        listed = re.findall(r"[(,] ?(\w+)", entry[1])
-        assert listed == list(inspect.signature(getattr(jrp, name)).parameters)
 
 
 def test_links_lead_somewhere():

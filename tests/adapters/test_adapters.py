@@ -119,7 +119,10 @@ def test_episode_goes_on_while_one_agent_does():
         observation=jnp.zeros(3),
     )
     step = jax.jit(lambda t: adapters.from_jumanji(t, 0, t, autoreset=False))(after)
-    assert (step.terminated.tolist(), step.truncated.tolist()) == ([0, 0, 1], [0, 1, 0])
+    assert step.terminated.tolist() == [[1, 0], [1, 0], [1, 1]]
+    assert step.truncated.tolist() == [0, 1, 0]
+    team = adapters.from_jumanji(after, 0, after.replace(reward=jnp.zeros(3)), autoreset=False)
+    assert (team.terminated.tolist(), team.truncated.tolist()) == ([0, 0, 1], [0, 1, 0])
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ import pytest
 from helpers import KEY, ONE_STEP, assert_uniform, filled, scalar_step
 
 import jaxreplay as jrp
-from jaxreplay._src.draws import randomness
-from jaxreplay._src.draws import uniform as draws
-from jaxreplay._src.draws.strided import Stretch
+from jaxreplay._src.base import randomness
+from jaxreplay._src.draws.strided import StridedStarts
+from jaxreplay._src.draws.without_replacement import draw_without_replacement
 
 
 @pytest.fixture
@@ -36,8 +36,24 @@ def test_batches_slice_concatenate_and_scan(state):
     assert discounts.tolist() == [0.5, 0.5, 0.5, 0.25]
 
 
-def test_there_is_no_discount_without_gamma(state):
-    assert jrp.sample(state, KEY, 2).discount is None
+def test_using_the_discount_without_gamma_says_what_to_do(state):
+    batch = jax.jit(lambda state: jrp.sample(state, KEY, 2))(state)
+    for use in [
+        lambda: batch.reward + batch.discount * 2,
+        lambda: batch.reward * batch.discount,
+        lambda: np.ones(2) * batch.discount,
+        lambda: batch.discount[:, None],
+        lambda: batch.discount.mean(),
+    ]:
+        with pytest.raises((TypeError, AttributeError), match=r"Transitions\(gamma=0.99\)"):
+            use()
+
+
+def test_batches_steps_and_indices_are_easy_to_take_apart(state):
+    batch = jrp.get(state, jrp.locate(state, [0, 1, 2]))
+    assert batch.replace(reward=7).reward == scalar_step().replace(reward=7).reward == 7
+    assert jrp.get(state, batch.index[1:]).obs.tolist() == batch.obs[1:].tolist()
+    assert [index.serial for index in batch.index] == batch.index.serial.tolist()
 
 
 def test_array_rewards():
@@ -90,8 +106,8 @@ def test_below_is_the_exact_quotient(bound):
 
 def test_draws_stay_uniform_in_huge_uneven_buffers():
     counts = jnp.array([0, 2**29, 0, 2**28, 0], jnp.int32)
-    stretch = Stretch(counts, skipped=jnp.zeros_like(counts))
-    place = jax.device_get(stretch.draw(KEY, (30_000,)))
+    starts = StridedStarts(counts, skipped=jnp.zeros_like(counts))
+    place = jax.device_get(starts.draw(KEY, (30_000,)))
     assert set(place.env) == {1, 3}
     assert_uniform(range(12), (place.ago >> 26) + 8 * (place.env == 3))
     assert_uniform(range(16), place.ago % 16)
@@ -108,8 +124,8 @@ def test_every_ordered_draw_without_replacement_is_equally_likely(state, count):
 
 @pytest.mark.parametrize("total", [4096, 5000, 2**29])
 def test_a_large_draw_without_replacement_repeats_nothing(total):
-    stretch = Stretch(jnp.array([total], jnp.int32), skipped=jnp.zeros(1, jnp.int32))
-    ago = np.unique(draws._without_replacement(KEY, (4, 1024), stretch).ago)
+    starts = StridedStarts(jnp.array([total], jnp.int32), skipped=jnp.zeros(1, jnp.int32))
+    ago = np.unique(draw_without_replacement(KEY, (4, 1024), starts).ago)
     assert len(ago) == 4096
     assert 0 <= ago.min() <= ago.max() < total
 

@@ -112,7 +112,7 @@ def test_windows_stay_in_their_episode(flag, discounts):
 @pytest.mark.parametrize("written", [2**31 - 3, 2**32 - 3])
 def test_counters_wrap(written):
     state = jrp.init(scalar_step(), 5)
-    cursor = state.cursor._replace(serial=jnp.array([written], jnp.uint32))
+    cursor = state.cursor.replace(serial=jnp.array([written], jnp.uint32))
     state = jrp.add(dataclasses.replace(state, cursor=cursor), scalar_step(0))
     first = jrp.locate(state, 0)
     for t in range(1, 6):
@@ -123,14 +123,14 @@ def test_counters_wrap(written):
     assert batch.steps.tolist() == [3, 2, 1, 2, 1]
     assert not jrp.get(state, first).valid
     one_wrap_later = dataclasses.replace(
-        state, cursor=state.cursor._replace(era=state.cursor.era + 1)
+        state, cursor=state.cursor.replace(era=state.cursor.era + 1)
     )
     assert not jrp.get(one_wrap_later, batch.index).valid.any()
 
 
 def test_an_endless_episode_stays_open():
     state = filled([scalar_step(0)], 5)
-    cursor = state.cursor._replace(open_length=jnp.array([2**30], jnp.int32))
+    cursor = state.cursor.replace(open_length=jnp.array([2**30], jnp.int32))
     state = jrp.extend(
         dataclasses.replace(state, cursor=cursor), stack([scalar_step(1), scalar_step(2)])
     )

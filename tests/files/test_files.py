@@ -42,7 +42,7 @@ def observed(state):
 
 
 def test_a_loaded_state_goes_on_like_the_saved_one(path, monkeypatch):
-    monkeypatch.setattr(tables, "_BLOCK_ROWS", 7)
+    monkeypatch.setattr(tables, "_BLOCK_ENTRIES", 7)
     observe = jax.jit(observed)
     for seed in range(3):
         options = {"mean_episode_length": 4, "priority": jrp.Priority(0.5, 0.1, VIEW)}
@@ -71,7 +71,7 @@ def test_a_file_holds_the_steps_in_order_and_numpy_reads_it(path, adds, held):
 
 def test_a_deep_tree_and_counters_past_2_to_the_32(path):
     rng, state = np.random.default_rng(0), jrp.init_items(0, 99_000, priority=jrp.Priority())
-    cursor = state.cursor._replace(serial=jnp.array([2**32 - 3], jnp.uint32))
+    cursor = state.cursor.replace(serial=jnp.array([2**32 - 3], jnp.uint32))
     state = jrp.extend(dataclasses.replace(state, cursor=cursor), np.arange(120_000))
     index = jrp.locate(state, np.arange(99_000))
     state = jrp.update_priorities(state, index, rng.exponential(size=99_000))
@@ -189,7 +189,7 @@ HUGE = {"streams/steps": np.array([2**28] * 2), "streams/written": np.array([2**
     [
         ({"manifest": np.zeros(3)}, "not written by jaxreplay.save"),
         ({"manifest": np.array([{}])}, "not written by jaxreplay.save"),
-        (with_manifest(version=2), "version 2.*Upgrade"),
+        (with_manifest(version=3), "version 3.*Upgrade"),
         (with_manifest(leaves=None), "damaged"),
         (
             with_manifest(capacity=2**29, observations_per_env=2**29) | HUGE,
@@ -257,8 +257,8 @@ def test_a_kill_during_save_leaves_the_previous_file(path):
     path.write_bytes(VERSION_1.read_bytes())
     script = f"""
 import os, signal, numpy as np, jaxreplay as jrp
-from jaxreplay._src.files import saving
-saving._read_bits = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+from jaxreplay._src.contents import export
+export._read_bits = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 jrp.save({str(path)!r}, jrp.add(jrp.init_items(0, 1), 0))
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL

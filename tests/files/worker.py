@@ -12,7 +12,7 @@ import pytest
 from jax.experimental import multihost_utils
 
 import jaxreplay as jrp
-from jaxreplay._src.files import saving
+from jaxreplay._src.contents import export
 from jaxreplay.examples import data_parallel
 
 address, process, folder = sys.argv[1], int(sys.argv[2]), pathlib.Path(sys.argv[3])
@@ -39,5 +39,5 @@ with ocp.StandardCheckpointer() as checkpointer:
     checkpointer.save(folder / "orbax", state)
 
 multihost_utils.sync_global_devices("saved")
-saving._read_bits = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+export._read_bits = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 jrp.save(folder / "buffer.npz", state)

@@ -17,6 +17,7 @@ import pytest
 from helpers import KEY, ONE_STEP, random_steps, read_all, scalar_step, stack
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from matplotlib import pyplot as plt
 
 import jaxreplay as jrp
 from jaxreplay._src.host import keeper
@@ -318,7 +319,7 @@ def test_it_is_shown_and_inspected_as_its_state_is():
     assert jrp.read_episode(buffer, buffer.sample(()).index).obs.tolist() == [0, 1, 2, 3]
     assert plots.ring(buffer).images[0].get_array().count() == 4
     assert plots.priorities(buffer).images[0].get_array().count() == 4
-    plots.plt.close("all")
+    plt.close("all")
 
 
 def test_copies_and_pickles_go_on_with_the_same_draws():

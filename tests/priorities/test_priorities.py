@@ -22,7 +22,8 @@ from helpers import (
 )
 
 import jaxreplay as jrp
-from jaxreplay._src.priorities.sum_tree import Arc, SumTree, Urn
+from jaxreplay._src.priorities.sum_tree import SumTree
+from jaxreplay._src.priorities.tree_sampler import SlotRange, TreeSampler
 
 AS_GIVEN = jrp.Priority(alpha=1, epsilon=0)
 
@@ -89,12 +90,12 @@ def test_masses_follow_every_write(view, has_mass, mean_episode_length):
 
 
 @pytest.mark.parametrize(("envs", "slots"), [(1, 70_001), (3, 5000), (300, 17)])
-def test_an_arc_of_a_deep_tree_is_drawn_from_exactly(envs, slots):
+def test_a_range_of_a_deep_tree_is_drawn_from_exactly(envs, slots):
     @jax.jit
-    def draw(env, slot, mass, arc, quantiles):
+    def draw(env, slot, mass, within, quantiles):
         tree = SumTree.of(jnp.zeros((envs, slots))).write(env, slot, mass, where=True)
-        urn = Urn(tree, arc)
-        return urn.total, urn.draw(quantiles[: urn.depth])
+        sampler = TreeSampler(tree, within)
+        return sampler.total, sampler.draw(quantiles[: sampler.depth])
 
     for seed in range(20):
         rng = np.random.default_rng(seed)
@@ -110,7 +111,9 @@ def test_an_arc_of_a_deep_tree_is_drawn_from_exactly(envs, slots):
         quantiles = rng.random((8, 4000), np.float32)
         quantiles[:, :2] = [0, 1 - 2**-24]
 
-        total, drawn = jax.device_get(draw(env, slot, mass, Arc(first, last, empty), quantiles))
+        total, drawn = jax.device_get(
+            draw(env, slot, mass, SlotRange(first, last, empty), quantiles)
+        )
         masses = dict(zip(zip(env[inside], slot[inside], strict=True), mass[inside], strict=True))
         assert total == sum(masses.values())
         assert_drawn_with({k: m / total for k, m in masses.items()}, zip(*drawn, strict=True))

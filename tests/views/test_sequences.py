@@ -61,7 +61,7 @@ def test_inside_is_exact_however_few_windows_fit(long_episodes):
 
 def test_a_stride_through_the_stream_keeps_its_phase_past_2_to_the_32():
     state = jrp.init(scalar_step(), 10)
-    cursor = state.cursor._replace(serial=jnp.array([2**32 - 3], jnp.uint32))
+    cursor = state.cursor.replace(serial=jnp.array([2**32 - 3], jnp.uint32))
     state = jrp.extend(dataclasses.replace(state, cursor=cursor), stack(episodes(6, 6)))
     starts = read_all(state, jrp.Sequences(1, "cross", stride=3)).obs[:, 0]
     assert starts.tolist() == [t for t in range(2, 12) if (2**32 - 3 + t) % 3 == 0]

@@ -11,7 +11,8 @@ from jax import Array
 from jaxreplay._src.adapters.gymnax import GYMNAX_REMEDY
 from jaxreplay._src.base.arguments import positive_int
 from jaxreplay._src.base.pytrees import PyTree, select
-from jaxreplay._src.episodes.state import State, check_state
+from jaxreplay._src.episodes.state import State
+from jaxreplay._src.functions.calls import check_state
 from jaxreplay._src.functions.write import add, end_episode, extend
 from jaxreplay._src.inputs.step import Step
 

@@ -91,9 +91,10 @@ def from_jumanji(
 
 def _between(before: Any, action: PyTree, after: Any, next_obs: PyTree, discount: Any) -> Step:
     last, stops = after.step_type == _LAST, discount == 0
-    # With a discount for each agent, the episode goes on while one of them does.
-    terminated = np.all(stops, axis=tuple(range(np.ndim(last), np.ndim(stops))))
+    # With a discount per agent, the episode goes on while one of them does.
+    terminal = np.all(stops, axis=tuple(range(np.ndim(last), np.ndim(stops))))
+    terminated = stops if np.shape(stops) == np.shape(after.reward) else terminal
     extras = {"discount": discount}
     return Step(
-        before.observation, action, after.reward, next_obs, terminated, last & ~terminated, extras
+        before.observation, action, after.reward, next_obs, terminated, last & ~terminal, extras
     )

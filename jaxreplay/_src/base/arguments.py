@@ -2,13 +2,18 @@
 
 import math
 import operator
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src.base.pytrees import is_concrete
+
+Scalar: TypeAlias = float | np.number[Any] | np.ndarray[Any, Any] | jax.Array
+"""One number, which may be traced."""
+Numbers: TypeAlias = Scalar | np.bool_ | list[Any] | tuple[Any, ...] | range
+"""A number, an array, or nested lists that stand for one."""
 
 
 def positive_int(name: str, value: Any) -> int:
@@ -34,6 +39,12 @@ def scalar(name: str, value: Any) -> Any:
             f"{name} must be a scalar, got shape {np.shape(value)}. Use jax.vmap to sweep it."
         )
     return float(np.asarray(value)) if is_concrete(value) else value
+
+
+def traceable_count(name: str, value: Any) -> Any:
+    """An integer that may be traced, and is at least 1 if it is not."""
+    number = scalar(name, integers(name, value))
+    return positive_int(name, int(number)) if is_concrete(number) else number
 
 
 def fraction(name: str, value: Any) -> Any:

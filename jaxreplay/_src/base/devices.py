@@ -1,6 +1,5 @@
 """Keeps a state on the device that it was made on, and brings its inputs there."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,7 +9,6 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxreplay._src.base.pytrees import PyTree, is_concrete
 
 T = TypeVar("T")
-FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
 def created_on(device: Any, sharding: Any, create: Callable[[], T]) -> T:
@@ -61,29 +59,6 @@ def brought_to(home: Sharding, inputs: T) -> T:
     # JAX gathers a sharded array through the host.
     with jax.transfer_guard_device_to_host("allow"):
         return jax.tree.map(lambda x: jax.device_put(x, home) if is_away(x) else x, inputs)
-
-
-def jit_on_state(**options: Any) -> Callable[[FunctionT], FunctionT]:
-    """`jax.jit(**options)` for a `function(state, *inputs)`, whose inputs may live anywhere."""
-
-    def decorate(function: FunctionT) -> Any:
-        @functools.partial(jax.jit, **options)
-        @functools.wraps(function)
-        def compiled(state: Any, *inputs: Any, **settings: Any) -> Any:
-            # JAX traces anew for arrays of other shapes, so this check costs nothing per call.
-            state.check_arrays()
-            return function(state, *inputs, **settings)
-
-        @functools.wraps(function)
-        def call(state: Any, *inputs: Any, **settings: Any) -> Any:
-            if (home := home_of(state)) is None:
-                return compiled(state, *inputs, **settings)
-            with jax.transfer_guard_host_to_device("allow"):
-                return compiled(state, *brought_to(home, inputs), **settings)
-
-        return call
-
-    return decorate
 
 
 def _is_on_devices(leaf: Any) -> bool:

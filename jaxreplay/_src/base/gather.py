@@ -1,16 +1,14 @@
 """Random access to large arrays. This is where sampling spends its time."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay._src.storage.packing import as_bits
-
-T = TypeVar("T")
+from jaxreplay._src.base.bits import as_bits
+from jaxreplay._src.base.jax_0_10 import computed_once
 
 _NO_ENTRY = np.uint32(2**32 - 1)
 _CACHE_BYTES = 2**19
@@ -39,12 +37,14 @@ def put(
     where: Array,
     scatter: Any = lax.scatter,
 ) -> Array:
-    """Writes each of `values[count, ...]` as a slice that starts at its `index`."""
-    # Dropping a write, unlike selecting between old and new, stays in place under vmap.
+    """Writes each of `values[count, ...]` as a slice that starts at its `index`, if `where`."""
+    # An unwanted write goes out of bounds and is dropped. Selecting between the old and the new
+    # array would pass over all of it under vmap.
     first = jnp.where(where, jnp.uint32(index[0]), _NO_ENTRY)
     starts = _stacked([first, *index[1:]]).reshape(len(values), len(index))
     if len(values) == 1:
-        # XLA would fuse a lone write into each of its readers, and copy the array for each.
+        # XLA would fuse a lone write into each later reader, and copy the array for each. So add a
+        # second write, which is dropped.
         starts, values = jnp.vstack([starts, starts | _NO_ENTRY]), jnp.concatenate([values, values])
     slices = jnp.expand_dims(values, range(1, 2 + array.ndim - values.ndim))
     axes = lax.ScatterDimensionNumbers(tuple(range(1, slices.ndim)), (), tuple(range(len(index))))
@@ -52,13 +52,13 @@ def put(
 
 
 def entry_of(outer: Array, inner: Array, inner_size: int) -> Array:
-    """A place on two axes as one index, which XLA reads and writes through faster."""
+    """An entry of two axes as one flat index, which XLA reads and writes through faster."""
     outer, inner = jnp.broadcast_arrays(outer, inner)
     return outer.astype(jnp.uint32) * inner_size + inner.astype(jnp.uint32)
 
 
 def gather(table: Array, first: Array, *others: Array) -> Array:
-    """`take` for a batch of rows that are unlikely to be in cache."""
+    """`take` for a batch of entries that are unlikely to be in cache."""
     word_bytes = table.dtype.itemsize
     if (
         table.size * word_bytes > _CACHE_BYTES
@@ -71,27 +71,8 @@ def gather(table: Array, first: Array, *others: Array) -> Array:
     return take(table, first, *others)
 
 
-def computed_once(values: T) -> T:
-    """Stops XLA's CPU backend from recomputing `values` inside every kernel that uses them."""
-
-    # JAX 0.10 fuses across a plain barrier, but never across a cond that it cannot resolve.
-    def behind_cond() -> T:
-        zeros = jax.tree.map(jnp.zeros_like, values)
-        return lax.cond(lax.optimization_barrier(True), lambda: values, lambda: zeros)
-
-    return lax.platform_dependent(cpu=behind_cond, default=lambda: values)
-
-
-def true_after(values: Array) -> Array:
-    """True, as a result of `values`, which are not negative.
-
-    JAX 0.10 copies an array before writing it, unless the write depends on all earlier reads.
-    """
-    return values[(0,) * values.ndim] >= 0
-
-
 def _after_prefetch(table: Array, first: Array, *others: Array) -> Array:
-    """Returns `first`, but only once all those rows are in cache.
+    """Returns `first`, but only once all those entries are in cache.
 
     A CPU gather waits for memory one item at a time. A tight loop that reads one word of each
     cache line lets those waits overlap.
@@ -105,7 +86,8 @@ def _after_prefetch(table: Array, first: Array, *others: Array) -> Array:
         word = take(table, first, *others, position)
         if word.dtype.itemsize <= 4 or jnp.issubdtype(word.dtype, jnp.integer):
             touched |= as_bits(word).astype(first.dtype)
-    # No index has all its bits set, but the compiler cannot know that.
+    # No index has all its bits set, so this is `first`. The compiler cannot know that, and must
+    # keep the reads.
     return computed_once(jnp.where(touched & first == _NO_ENTRY, 0, first))
 
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, runtime_checkable
 
 P = ParamSpec("P")
-StateT = TypeVar("StateT")
+LentT = TypeVar("LentT")
 T = TypeVar("T")
 
 
@@ -16,8 +16,8 @@ class Lender(Protocol):
 
 
 def takes_buffer(
-    function: Callable[Concatenate[StateT, P], T],
-) -> Callable[Concatenate[StateT | Lender, P], T]:
+    function: Callable[Concatenate[LentT, P], T],
+) -> Callable[Concatenate[LentT | Lender, P], T]:
     @functools.wraps(function)
     def call(state: Any, *arguments: Any, **options: Any) -> T:
         if not isinstance(state, Lender):

@@ -3,25 +3,56 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, Self, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import GetAttrKey
 
 PyTree: TypeAlias = Any
 T = TypeVar("T")
 
 
 def static(**options: Any) -> Any:
-    """Declares a field that fixes shapes, and so is part of the tree's structure."""
+    """Declares a field of a view or strategy that fixes shapes, and so cannot be traced.
+
+    Args:
+        **options: For `dataclasses.field`, such as `default`.
+
+    Returns:
+        The field.
+
+    Examples:
+        >>> import jax, jaxreplay as jrp
+        >>> @jrp.settings
+        ... class Window:
+        ...     length: int = jrp.static(default=4)
+        >>> jax.tree.leaves(Window())
+        []
+    """
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
+def saved_as(name: str) -> Any:
+    """Declares a field that checkpoints know by another name, which must never change."""
+    return dataclasses.field(metadata={"saved_as": name})
+
+
+class Replaceable:
+    def replace(self, **changes: Any) -> Self:
+        """A copy with new values in some fields, as `dataclasses.replace` makes it."""
+        instance: Any = self
+        return dataclasses.replace(instance, **changes)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, saved_as, dataclasses.field))
 def record(cls: type[T]) -> type[T]:
     """Makes a class a frozen dataclass and a pytree."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+    frozen: Any = dataclasses.dataclass(frozen=True)(cls)
+    if any("saved_as" in field.metadata for field in dataclasses.fields(frozen)):
+        return _register(frozen)
+    return jax.tree_util.register_dataclass(frozen)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
@@ -30,22 +61,43 @@ def settings(cls: type[T]) -> type[T]:
 
     Its `__post_init__` runs only when a user constructs it, and not when `jax.tree.map` or `vmap`
     rebuilds it around arbitrary leaves.
+
+    Args:
+        cls: A class with annotated fields. Those not declared with `static` may be traced.
+
+    Returns:
+        The same class.
+
+    Examples:
+        >>> import jax, jaxreplay as jrp
+        >>> @jrp.settings
+        ... class Scaled:
+        ...     scale: float
+        >>> jax.tree.map(lambda leaf: 2 * leaf, Scaled(1.5))
+        Scaled(scale=3.0)
     """
-    frozen: Any = dataclasses.dataclass(frozen=True)(cls)
-    fixed = [field.name for field in dataclasses.fields(frozen) if field.metadata.get("static")]
-    traced = [field.name for field in dataclasses.fields(frozen) if field.name not in fixed]
-    keys = [jax.tree_util.GetAttrKey(name) for name in traced]
+    return _register(dataclasses.dataclass(frozen=True)(cls))
 
-    def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
-        return [getattr(self, n) for n in traced], tuple(getattr(self, n) for n in fixed)
 
-    def flatten_with_keys(self: T) -> tuple[Iterable[Any], tuple[Any, ...]]:
+def _register(cls: Any) -> Any:
+    """Like `register_dataclass`, but it honours `saved_as` and rebuilds without `__init__`."""
+    fields = dataclasses.fields(cls)
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    traced = [field for field in fields if field.name not in fixed]
+    names = [field.name for field in traced]
+    keys = [GetAttrKey(field.metadata.get("saved_as", field.name)) for field in traced]
+
+    def flatten(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        value_of = vars(self).__getitem__
+        return list(map(value_of, names)), tuple(map(value_of, fixed))
+
+    def flatten_with_keys(self: Any) -> tuple[Iterable[Any], tuple[Any, ...]]:
         children, structure = flatten(self)
         return list(zip(keys, children, strict=True)), structure
 
-    def unflatten(structure: tuple[Any, ...], children: Iterable[Any]) -> T:
+    def unflatten(structure: tuple[Any, ...], children: Iterable[Any]) -> Any:
         self = object.__new__(cls)
-        vars(self).update(zip(fixed + traced, (*structure, *children), strict=True))
+        vars(self).update(zip(fixed + names, (*structure, *children), strict=True))
         return self
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
@@ -70,11 +122,16 @@ def select(condition: Array, chosen: T, otherwise: T) -> T:
 
 
 def zero_unless(condition: Array, tree: T) -> T:
+    """`tree` with zeros where `condition`, along its leading axes, is false."""
     return select(condition, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
 def varying_with(inputs: PyTree, carry: T) -> T:
-    """`carry`, typed for `shard_map` as differing between devices wherever `inputs` do."""
+    """`carry` with the same values, typed as differing between devices wherever `inputs` do.
+
+    Inside a user's `shard_map`, a loop's carry must have that type from the start. Selecting by a
+    flag that is derived from each input passes the type on, without naming the mesh's axes.
+    """
     for leaf in jax.tree.leaves(inputs):
         carry = select(jnp.zeros_like(leaf, bool, shape=()), carry, carry)
     return carry
@@ -91,6 +148,7 @@ def without_weak_type(leaf: Any) -> Array:
 
 
 def is_concrete(tree: PyTree) -> bool:
+    """Whether no leaf is being traced, so that Python can look at the values."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 

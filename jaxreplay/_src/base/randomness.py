@@ -16,9 +16,10 @@ _THREEFRY_PARITY = 0x1BD11BDA
 def split(key: Array, shape: tuple[int, ...], stream: int = DRAWS, first: Array | int = 0) -> Array:
     """Threefry keys; for the first stream of a Threefry key, those of `jax.random.split`.
 
-    They are the stream's keys from number `first` on. This is unrolled, since on CPU JAX 0.10 runs
-    its own as a loop of 65 small kernels.
+    They are the stream's keys from number `first` on. A stream is one use of a user's key, such as
+    the draws or the goals, and different streams are independent.
     """
+    # JAX 0.10: on CPU its own Threefry is a loop of 65 small kernels, so this one is unrolled.
     words = jax.random.key_data(key)
     if words.shape != (2,):
         words = jax.random.bits(key, (2,), jnp.uint32)

@@ -1,20 +1,43 @@
-"""The arrays of a file. Each lists its entries stream by stream, oldest first.
+"""What a state holds, as named arrays that say nothing of how it lies in memory.
 
-A stream is one env, of one buffer if the state is a stack.
+Each table lists its entries stream by stream, oldest first. A stream is one env, of one buffer if
+the state is a stack. `export_tables` and `restore_tables` are the only ways in and out, and the
+tables are also the arrays of a saved file.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
+from jaxreplay._src.base.bits import as_bits
 from jaxreplay._src.inputs.schema import Schema
-from jaxreplay._src.storage.packing import as_bits
 from jaxreplay._src.storage.ring import Ring
 
 _BLOCK_BYTES = 2**24
-_BLOCK_ROWS = 2**18
+_BLOCK_ENTRIES = 2**18
+
+
+class Table(Protocol):
+    """An array that is read one slice at a time, from front to back."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def __getitem__(self, entries: slice, /) -> np.ndarray: ...
+
+
+class Blocks(NamedTuple):
+    """An array that is produced some entries at a time."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    blocks: Iterable[np.ndarray]
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Blocks":
+        return cls(array.shape, array.dtype, [array])
 
 
 class Streams(NamedTuple):
@@ -27,7 +50,7 @@ class Streams(NamedTuple):
     is_open: np.ndarray
     unflagged_resets: np.ndarray
     rotation: np.ndarray
-    """The slot of the newest step. It only decides which prioritized batch a key gives."""
+    """How far the newest step is into its ring, which decides the prioritized batch of a key."""
 
     @property
     def observations(self) -> np.ndarray:
@@ -35,18 +58,28 @@ class Streams(NamedTuple):
 
 
 class Leaf(NamedTuple):
-    """A leaf of the user's, and its place among those of a ring's items."""
+    """A leaf of the user's: the name of its table, and its number among those of a ring's items."""
 
     name: str
-    position: int
+    number: int
     type: jax.ShapeDtypeStruct
 
+    @property
+    def stored_type(self) -> tuple[tuple[int, ...], np.dtype]:
+        """The shape and dtype of one entry of its table: its bits, if NumPy lacks its dtype."""
+        bits, dtype = jax.eval_shape(as_bits, self.type), self.type.dtype
+        is_numpys = isinstance(dtype, np.dtype) and dtype.isbuiltin == 1
+        return bits.shape, dtype if is_numpys else np.dtype(f"u{bits.dtype.itemsize}")
 
-def row_leaves(schema: Schema) -> list[Leaf]:
+
+def step_leaves(schema: Schema) -> list[Leaf]:
+    """Those in the ring of steps, after any tag."""
     if schema.holds_items:
         return _leaves(0, item=schema.example)
     step = schema.example
-    return _leaves(1, reward=step.reward, action=step.action, extras=step.extras)
+    leaves = _leaves(1, reward=step.reward, action=step.action, extras=step.extras)
+    agents = [Leaf("agents_terminated", len(leaves) + 1, step.terminated)]
+    return leaves + agents * schema.has_agents
 
 
 def observation_leaves(schema: Schema) -> list[Leaf]:
@@ -57,7 +90,7 @@ def _leaves(first: int, **trees: Any) -> list[Leaf]:
     named = [
         (f"{k}/{i}", x) for k, tree in trees.items() for i, x in enumerate(jax.tree.leaves(tree))
     ]
-    return [Leaf(name, position, x) for position, (name, x) in enumerate(named, first)]
+    return [Leaf(name, number, x) for number, (name, x) in enumerate(named, first)]
 
 
 class Block(NamedTuple):
@@ -69,6 +102,14 @@ class Block(NamedTuple):
     ago: np.ndarray
     """How many newer entries the stream has."""
 
+    def of(self, table: Any) -> np.ndarray:
+        return table[self.start : self.stop]
+
+    def padded(self, values: np.ndarray) -> np.ndarray:
+        """`values` for its entries, with the last repeated as in `stream` and `ago`."""
+        missing = len(self.stream) - len(values)
+        return np.concatenate([values, values[-1:].repeat(missing, 0)]) if missing else values
+
     def slots(self, ring: Ring, newest: np.ndarray) -> np.ndarray:
         return ((newest[self.stream] - self.ago) % ring.slots).astype(np.int32)
 
@@ -77,16 +118,9 @@ def blocks(ring: Ring, counts: np.ndarray) -> Iterator[Block]:
     """Covers a table with `counts` entries for each stream."""
     ends = counts.cumsum()
     size = min(
-        max(_BLOCK_BYTES // max(ring.item_bytes, 1), 1), _BLOCK_ROWS, len(counts) * ring.slots
+        max(_BLOCK_BYTES // max(ring.item_bytes, 1), 1), _BLOCK_ENTRIES, len(counts) * ring.slots
     )
     for start in range(0, ends[-1], size):
         entry = np.minimum(np.arange(start, start + size), ends[-1] - 1)
         stream = np.searchsorted(ends, entry, side="right").astype(np.int32)
         yield Block(start, min(start + size, int(ends[-1])), stream, ends[stream] - 1 - entry)
-
-
-def stored_type(leaf: jax.ShapeDtypeStruct) -> tuple[tuple[int, ...], np.dtype]:
-    """The shape and dtype of one entry in a file: its bits, if NumPy lacks its dtype."""
-    bits = jax.eval_shape(as_bits, leaf)
-    is_numpys = isinstance(leaf.dtype, np.dtype) and leaf.dtype.isbuiltin == 1
-    return bits.shape, leaf.dtype if is_numpys else np.dtype(f"u{bits.dtype.itemsize}")

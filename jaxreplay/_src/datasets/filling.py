@@ -4,33 +4,26 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypedDict
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 
-from jaxreplay._src.base.arguments import non_negative, positive_int, scalar
+from jaxreplay._src.base.arguments import non_negative, positive_int
+from jaxreplay._src.contents.layout import checked_episode_length
 from jaxreplay._src.datasets.blocks import block_rows, regroup, take, with_progress
 from jaxreplay._src.datasets.rows import Rows, report_skipped
-from jaxreplay._src.episodes.index import locate
 from jaxreplay._src.episodes.state import State
-from jaxreplay._src.functions.create import init
-from jaxreplay._src.functions.sample import get
-from jaxreplay._src.functions.update import Priority
+from jaxreplay._src.functions.create import InitOptions, init
+from jaxreplay._src.functions.read import get, locate
 from jaxreplay._src.functions.write import extend
 from jaxreplay._src.inputs.step import Step, step_fields
 
 
-class StateOptions(TypedDict, total=False):
+class StateOptions(InitOptions, total=False):
     """What every importer takes."""
 
     spare_capacity: int
-    num_envs: int | None
-    priority: Priority | None
-    mean_episode_length: float | None
-    sharding: NamedSharding | None
-    device: Any
 
 
 def fill_rows(parts: Mapping[int | None, Rows], options: StateOptions, progress: bool) -> State:
@@ -94,15 +87,14 @@ def _room(
     if non_negative("spare_capacity", spare_capacity) % 1:
         raise ValueError(f"spare_capacity must be a number of transitions, got {spare_capacity}.")
     spare = math.ceil(spare_capacity / envs)
-    slots = int(steps.max()) + spare
-    if online_length is None:
-        final_observations = slots if spare else int(episodes.max())
-    elif scalar("mean_episode_length", online_length) >= 1:
-        mixed = int(episodes.max()) + math.ceil(spare / online_length)
-        final_observations = max(mixed, math.ceil(slots / online_length))
+    capacity, count = int(steps.max()) + spare, int(episodes.max())
+    if online_length is not None:
+        # The shorter of two means: with the dataset still in it, and once it has been replaced.
+        mixed = capacity / (count + math.ceil(spare / checked_episode_length(online_length)))
+        mean = min(mixed, online_length)
     else:
-        raise ValueError(f"mean_episode_length must be at least 1, got {online_length}.")
-    return {"capacity": slots * envs, "mean_episode_length": slots / final_observations}
+        mean = 1 if spare else capacity / count
+    return {"capacity": capacity * envs, "mean_episode_length": mean}
 
 
 def _side_by_side(

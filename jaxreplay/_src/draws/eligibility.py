@@ -1,5 +1,6 @@
 """Which transitions a view may be read around: the one rule that every draw and read shares."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,48 +8,96 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.base.pytrees import is_concrete
-from jaxreplay._src.draws.per_episode import Scattered
+from jaxreplay._src.draws.per_episode import PerEpisodeStarts
 from jaxreplay._src.draws.starts import Starts
-from jaxreplay._src.draws.strided import Stretch
-from jaxreplay._src.episodes.index import Place
+from jaxreplay._src.draws.strided import StridedStarts
+from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.reader import Reader
 from jaxreplay._src.episodes.state import State
 
-Eligible = Stretch | Scattered
+Eligible = StridedStarts | PerEpisodeStarts
 
 
-def eligible(
-    state: State, starts: Starts = Starts(), history: int = 0, lookahead: Any = None
-) -> Eligible:
+@dataclasses.dataclass(frozen=True)
+class Eligibility:
     """The `starts` whose episode is held `history` steps back and `lookahead` steps on.
 
-    An episode's true start or end also suffices, so only each env's oldest and newest can fail
-    those two.
+    An episode's true start or end also suffices, so only each env's oldest and newest transitions
+    can fail those two.
+
+    Attributes:
+        newest: Admits only so many of the newest transitions, shared equally among the envs.
     """
-    if not is_concrete(history):
-        raise TypeError("A view's history cannot be traced. Declare it with jaxreplay.static().")
-    if starts.length > state.rows.slots:
-        raise ValueError(
-            f"This view needs {starts.length} consecutive steps, but each env holds at most "
-            f"{state.rows.slots}, its share of the capacity. Raise the capacity."
-        )
-    cursor = state.cursor
-    stop, skipped = cursor.size, jnp.zeros_like(cursor.size)
-    if history > 0:
 
-        def without_history(env: Array, size: Array) -> Array:
-            oldest = Reader(state, Place(env, jnp.maximum(size - 1, 0), size > 0))
-            return jnp.where(oldest.elapsed > 0, jnp.minimum(history, oldest.steps_after + 1), 0)
+    starts: Starts = dataclasses.field(default_factory=Starts)
+    history: int = 0
+    lookahead: Any = None
+    newest: Any = None
 
-        stop -= jax.vmap(without_history)(jnp.arange(len(stop), dtype=jnp.int32), stop)
-    if lookahead is not None:
-        skipped = jnp.clip(jnp.asarray(lookahead, jnp.int32), 0, cursor.open_length)
-    if not starts.cross:
-        stretch = Stretch(jnp.maximum(stop - skipped, 0), skipped)
-        return stretch if starts == Starts() else Scattered(state, starts, stretch)
+    @property
+    def trims_ends(self) -> bool:
+        """Whether some of an env's oldest or newest starts can have a mass and not be eligible."""
+        return self._waits or self.history > 0 or self.newest is not None
 
-    stride = starts.stride
-    skipped = jnp.maximum(skipped, starts.length - 1)
-    written = cursor.era % stride * (2**32 % stride) + cursor.serial % stride
-    skipped += ((written % stride).astype(jnp.int32) - 1 - skipped) % stride
-    return Stretch(jnp.maximum(-((skipped - stop) // stride), 0), skipped, stride)
+    def among(self, state: State) -> Eligible:
+        """The transitions of `state` that are eligible."""
+        self._check(state)
+        starts, cursor = self.starts, state.cursor
+        # In each env, the candidates were written from `skipped` to just under `stop` steps ago.
+        stop, skipped = cursor.size, jnp.zeros_like(cursor.size)
+        if self.history > 0:
+            stop -= self._count_without_history(state)
+        if self.newest is not None:
+            stop = jnp.minimum(
+                stop, -(-jnp.asarray(self.newest, jnp.int32) // (state.num_envs or 1))
+            )
+        if self.lookahead is not None:
+            skipped = jnp.clip(jnp.asarray(self.lookahead, jnp.int32), 0, cursor.open_length)
+        if not starts.cross:
+            bounds = StridedStarts(jnp.maximum(stop - skipped, 0), skipped)
+            return PerEpisodeStarts(state, starts, bounds) if starts.need_episodes else bounds
+
+        # The stride counts from the env's very first step, so skip on to the next multiple. That
+        # takes the 64-bit number of steps written, modulo the stride.
+        stride = starts.stride
+        skipped = jnp.maximum(skipped, starts.length - 1)
+        written = cursor.era % stride * (2**32 % stride) + cursor.serial % stride
+        skipped += ((written % stride).astype(jnp.int32) - 1 - skipped) % stride
+        return StridedStarts(jnp.maximum(-((skipped - stop) // stride), 0), skipped, stride)
+
+    def stays_at_least(self, state: State, count: float) -> bool:
+        """Whether, once `count` transitions are eligible, no write can leave fewer."""
+        if self._waits or self.starts.prioritized_starts != Starts():
+            return False
+        if self.newest is not None and (count > 1 or self.history):
+            return False
+        # An env's count only grows until it evicts. Even the shortest episodes then half fill it.
+        least_when_full = state.capacity_per_env // (2 if state.evicts_early else 1) - self.history
+        return least_when_full >= count or not (self.history or state.evicts_early)
+
+    @property
+    def _waits(self) -> bool:
+        """Whether the newest steps become eligible only later."""
+        return self.lookahead is not None or (self.starts.cross and self.starts.length > 1)
+
+    def _count_without_history(self, state: State) -> Array:
+        """How many of each env's oldest transitions have lost earlier steps that they need."""
+
+        def in_env(env: Array, size: Array) -> Array:
+            oldest = Reader(state, Position(env, jnp.maximum(size - 1, 0), size > 0))
+            return jnp.where(
+                oldest.elapsed > 0, jnp.minimum(self.history, oldest.steps_after + 1), 0
+            )
+
+        return jax.vmap(in_env)(jnp.arange(state.envs, dtype=jnp.int32), state.cursor.size)
+
+    def _check(self, state: State) -> None:
+        if not is_concrete(self.history):
+            raise TypeError(
+                "A view's history cannot be traced. Declare it with jaxreplay.static()."
+            )
+        if self.starts.length > state.capacity_per_env:
+            raise ValueError(
+                f"This view needs {self.starts.length} consecutive steps, but each env holds at "
+                f"most {state.capacity_per_env}, its share of the capacity. Raise the capacity."
+            )

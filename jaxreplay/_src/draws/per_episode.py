@@ -8,110 +8,133 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._src.base import randomness
-from jaxreplay._src.base.gather import computed_once, take
+from jaxreplay._src.base.gather import take
+from jaxreplay._src.base.jax_0_10 import computed_once
 from jaxreplay._src.base.pytrees import select, varying_with
 from jaxreplay._src.draws.starts import Starts
-from jaxreplay._src.draws.strided import Stretch
-from jaxreplay._src.episodes.index import Place, cursor_of
+from jaxreplay._src.draws.strided import StridedStarts
+from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.reader import Reader
 from jaxreplay._src.episodes.records import MAX_EPISODE_LENGTH
-from jaxreplay._src.episodes.state import State
+from jaxreplay._src.episodes.state import State, episodes_among
 
 T = TypeVar("T")
 
 _EPISODES_AT_A_TIME = 1024
 
 
-class Scattered:
-    """The `starts` within a `stretch`. `total` and `at` each take a pass over the episodes."""
+class PerEpisodeStarts:
+    """The `starts` among the transitions in `bounds`, which has a stride of 1.
 
-    def __init__(self, state: State, starts: Starts, stretch: Stretch) -> None:
-        self._state, self._starts, self.stretch = state, starts, stretch
+    `total` and `at` each take a pass over the episodes. `draw` and `restrict` need none.
+    """
+
+    def __init__(self, state: State, starts: Starts, bounds: StridedStarts) -> None:
+        self._state, self._starts, self.bounds = state, starts, bounds
+        # Only an episode's first step is a multiple of a stride that no episode reaches.
         self._stride = MAX_EPISODE_LENGTH if starts.whole_episodes else starts.stride
-        self._episodes = state.episodes_held()
+        self._episodes = episodes_among(
+            state, jnp.where(bounds.counts > 0, bounds.skipped + bounds.counts, 0)
+        )
 
-    def restrict(self, place: Place) -> Place:
-        """`place`, invalid where it is no start."""
-        newest, count = self._in_episode(place)
-        rank, remainder = jnp.divmod(place.ago - newest, self._stride)
+    def restrict(self, position: Position) -> Position:
+        """`position`, invalid where it is no start."""
+        newest, count = self._in_episode(position)
+        rank, remainder = jnp.divmod(position.ago - newest, self._stride)
         is_start = (remainder == 0) & (rank >= 0) & (rank < count)
-        return Place(place.env, place.ago, place.valid & is_start)
+        return position.only(is_start)
 
     @property
     def total(self) -> Array:
         return self._total(needed=True)
 
-    def at(self, rank: Array) -> Place:
+    def at(self, rank: Array) -> Position:
         """The starts numbered `rank`; invalid from `total` on."""
         return self._at(rank, needed=True)
 
-    def draw(self, key: Array, shape: tuple[int, ...]) -> Place:
-        """Uniform draws, by rejection until that has cost as much as a pass over the episodes."""
-        # Each episode stands for its newest start, and each `stride` steps for one other start.
-        episodes, cells = self._episodes, -(-self.stretch.counts // self._stride)
-        candidates = Stretch(episodes + cells, jnp.zeros_like(cells))
-        drawn = Place.nowhere(shape)
+    def draw(self, key: Array, shape: tuple[int, ...]) -> Position:
+        """Uniform draws, by rejection until that has cost as much as a pass over the episodes.
+
+        Proposals are uniform over candidates that are easy to count: each episode, and each cell of
+        `stride` consecutive steps. Every start belongs to exactly one candidate (see `_start_of`),
+        so rejecting the candidates that have none leaves a uniform draw.
+        """
+        episodes, cells = self._episodes, -(-self.bounds.counts // self._stride)
+        candidates = StridedStarts(episodes + cells, jnp.zeros_like(cells))
+        drawn = Position.nowhere(shape)
         count = drawn.env.size
         proposals = 2 * count + 16
 
-        def should_propose(carry: tuple[Place, Array, Array]) -> Array:
+        def should_propose(carry: tuple[Position, Array, Array]) -> Array:
             _, filled, spent = carry
-            # A total past int32 is negative, and leaves the draw to the pass.
+            # A total that overflows int32 is negative, which leaves the draw to the pass.
             return (filled < count) & (spent < episodes.sum()) & (candidates.total > 0)
 
-        def propose(carry: tuple[Place, Array, Array]) -> tuple[Place, Array, Array]:
+        def propose(carry: tuple[Position, Array, Array]) -> tuple[Position, Array, Array]:
             drawn, filled, spent = carry
             keys = randomness.split(key, (proposals,), randomness.PROPOSALS, first=spent)
             proposed = self._start_of(candidates.at(randomness.below(keys, candidates.total)))
+            # The accepted proposals fill the next empty rows, in order.
             rows = filled + jnp.cumsum(proposed.valid, dtype=jnp.int32)
             row = jnp.where(proposed.valid, rows - 1, count)
             source = jnp.full(count, -1, jnp.int32).at[row].set(_iota(proposals), mode="drop")
             source = source.reshape(shape)
-            new = Place(proposed.env[source], proposed.ago[source], source >= 0)
+            new = Position(proposed.env[source], proposed.ago[source], source >= 0)
             return select(new.valid, new, drawn), rows[-1], spent + proposals
 
-        # Loops that run no round cost nothing, even under vmap, where a cond would run.
-        inputs = jax.random.key_data(key), self.stretch.counts, self.stretch.skipped
+        # The pass is a loop that runs no round unless `needed`. A cond would always run under vmap.
+        inputs = jax.random.key_data(key), self.bounds.counts, self.bounds.skipped
         initial = varying_with(inputs, (drawn, jnp.int32(0), jnp.int32(0)))
         drawn, filled, _ = lax.while_loop(should_propose, propose, initial)
         needed = filled < count
         rank = randomness.below(randomness.split(key, shape), self._total(needed))
         return computed_once(select(drawn.valid, drawn, self._at(rank, needed)))
 
-    def _in_episode(self, place: Place, episodes_ago: Array | None = None) -> tuple[Array, Array]:
-        """How long ago the newest start of `place`'s episode is, and how many it has."""
-        reader = Reader(self._state, place, episodes_ago)
-        skipped = take(self.stretch.skipped, place.env)
-        newest = jnp.maximum(place.ago - reader.steps_after + self._starts.length - 1, skipped)
-        newest += (place.ago + reader.elapsed - newest) % self._stride
-        stop = skipped + take(self.stretch.counts, place.env)
-        oldest = jnp.minimum(place.ago + reader.steps_before, stop - 1)
-        counts = place.valid & (newest <= oldest)
+    def _in_episode(
+        self, position: Position, episodes_ago: Array | None = None
+    ) -> tuple[Array, Array]:
+        """How long ago the newest start of `position`'s episode is, and how many it has."""
+        reader = Reader(self._state, position, episodes_ago)
+        skipped = take(self.bounds.skipped, position.env)
+        newest = jnp.maximum(position.ago - reader.steps_after + self._starts.length - 1, skipped)
+        newest += (position.ago + reader.elapsed - newest) % self._stride
+        stop = skipped + take(self.bounds.counts, position.env)
+        oldest = jnp.minimum(position.ago + reader.steps_before, stop - 1)
+        counts = position.valid & (newest <= oldest)
         if self._starts.whole_episodes:
             counts &= reader.finished
         return newest, jnp.where(counts, (oldest - newest) // self._stride + 1, 0)
 
-    def _last_step(self, env: Array, episodes_ago: Array) -> Place:
-        cursor, ring = cursor_of(self._state, env), self._state.episodes
+    def _last_step(self, env: Array, episodes_ago: Array) -> Position:
+        """The newest step of that episode; invalid if it lies before `bounds`."""
+        cursor, ring = self._state.cursor.of(env), self._state.episodes
         valid = episodes_ago < take(self._episodes, env)
-        extent = ring.read(env, ring.behind(cursor.episode_slot, jnp.where(valid, episodes_ago, 0)))
-        return Place.of(
-            self._state, env, (cursor.serial - extent.last_serial).astype(jnp.int32), valid
+        episode = ring.read(
+            env, ring.behind(cursor.episode_slot, jnp.where(valid, episodes_ago, 0))
+        )
+        return Position.of(
+            self._state, env, (cursor.serial - episode.last_serial).astype(jnp.int32), valid
         )
 
-    def _start_of(self, candidate: Place) -> Place:
-        """The start that a candidate stands for, if any. Each start has exactly one."""
+    def _start_of(self, candidate: Position) -> Position:
+        """The start that a candidate stands for, if any.
+
+        In each env, the first candidates are its episodes, which stand for their newest start. The
+        rest are its cells, each of which stands for the start at or just before the cell's newest
+        step, unless that is the newest start of its episode.
+        """
         env = candidate.env
         cell = candidate.ago - take(self._episodes, env)
-        cell_ago = take(self.stretch.skipped, env) + cell * self._stride
-        place = computed_once(
-            select(cell < 0, self._last_step(env, candidate.ago), Place(env, cell_ago, cell >= 0))
+        cell_ago = take(self.bounds.skipped, env) + cell * self._stride
+        position = computed_once(
+            select(
+                cell < 0, self._last_step(env, candidate.ago), Position(env, cell_ago, cell >= 0)
+            )
         )
-        newest, count = self._in_episode(place)
-        # A cell stands for the first start at or before its newest step.
-        rank = jnp.where(cell < 0, 0, -((newest - place.ago) // self._stride))
+        newest, count = self._in_episode(position)
+        rank = jnp.where(cell < 0, 0, -((newest - position.ago) // self._stride))
         valid = ((cell < 0) | (rank > 0)) & (rank < count)
-        return computed_once(Place(env, newest + rank * self._stride, valid))
+        return computed_once(Position(env, newest + rank * self._stride, valid))
 
     def _total(self, needed: Any) -> Array:
         def add(total: Array, env: Array, newest: Array, counts: Array) -> Array:
@@ -119,18 +142,18 @@ class Scattered:
 
         return self._over_episodes(add, jnp.int32(0), needed)
 
-    def _at(self, rank: Array, needed: Any) -> Place:
+    def _at(self, rank: Array, needed: Any) -> Position:
         def find(
-            carry: tuple[Place, Array], env: Array, newest: Array, counts: Array
-        ) -> tuple[Place, Array]:
+            carry: tuple[Position, Array], env: Array, newest: Array, counts: Array
+        ) -> tuple[Position, Array]:
             found, rank = carry
-            episodes = Stretch(counts, newest, self._stride)
+            episodes = StridedStarts(counts, newest, self._stride)
             here = (rank >= 0) & (rank < episodes.total)
-            place = episodes.at(jnp.where(here, rank, 0))
-            found = select(here, Place(take(env, place.env), place.ago, here), found)
+            position = episodes.at(jnp.where(here, rank, 0))
+            found = select(here, Position(take(env, position.env), position.ago, here), found)
             return found, rank - episodes.total
 
-        return self._over_episodes(find, (Place.nowhere(rank.shape), rank), needed)[0]
+        return self._over_episodes(find, (Position.nowhere(rank.shape), rank), needed)[0]
 
     def _over_episodes(self, fold: Callable[..., T], initial: T, needed: Any) -> T:
         """Folds over the env, newest start and count of starts of some episodes at a time."""
@@ -139,14 +162,12 @@ class Scattered:
         env, rank = jnp.divmod(_iota(envs * each), each)
 
         def visit(chunk: Array, carry: T) -> T:
-            place = self._last_step(env, chunk * each + rank)
-            episodes_ago = jnp.where(place.valid, chunk * each + rank, 0)
-            return fold(carry, env, *self._in_episode(place, episodes_ago))
+            position = self._last_step(env, chunk * each + rank)
+            episodes_ago = jnp.where(position.valid, chunk * each + rank, 0)
+            return fold(carry, env, *self._in_episode(position, episodes_ago))
 
         chunks = jnp.where(needed, -(-self._episodes.max() // each), 0)
-        initial = varying_with(
-            (chunks, self.stretch.counts, self.stretch.skipped, initial), initial
-        )
+        initial = varying_with((chunks, self.bounds.counts, self.bounds.skipped, initial), initial)
         return lax.fori_loop(jnp.zeros_like(chunks), chunks, visit, initial)
 
 

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay._src.base.bits import as_bits, is_key
 from jaxreplay._src.base.pytrees import PyTree, at_least_float32
-from jaxreplay._src.storage.packing import as_bits, is_key
 
 
 def continues(previous_next_obs: Callable[[], PyTree], obs: PyTree, among: Array) -> Array:
     """Which of the steps `among` have an `obs` that is `previous_next_obs()` up to rounding.
 
-    That is a function so that each comparison fuses with its own read of the store.
+    That is a function, so that each comparison below reads the store within its own kernel. A
+    shared read would be copied to memory first.
     """
 
     def in_all_leaves(matches: Callable[[Array, Array], Array]) -> Array:
@@ -40,6 +41,7 @@ def identical(a: Array, b: Array) -> Array:
 
 
 def _close(a: Array, b: Array) -> Array:
+    """Whether all values along the last axis are equal up to float rounding."""
     if not jnp.issubdtype(a.dtype, jnp.inexact):
         return identical(a, b)
     wide = at_least_float32(a.dtype)

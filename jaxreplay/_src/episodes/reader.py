@@ -5,13 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxreplay._src.base import randomness
 from jaxreplay._src.base.arguments import integers
-from jaxreplay._src.base.gather import computed_once
+from jaxreplay._src.base.jax_0_10 import computed_once
 from jaxreplay._src.base.pytrees import PyTree
-from jaxreplay._src.draws.strided import Stretch
-from jaxreplay._src.episodes.index import Index, Place, cursor_of
+from jaxreplay._src.episodes.index import Index
+from jaxreplay._src.episodes.position import Position, split_rank
 from jaxreplay._src.episodes.records import MAX_EPISODE_LENGTH, flags_of
-from jaxreplay._src.episodes.state import State
+from jaxreplay._src.episodes.state import State, check_has_episodes, episodes_since
 from jaxreplay._src.inputs.step import Step
 
 
@@ -27,53 +28,74 @@ class Reader:
         steps_after: The number of steps after t in its episode, so far.
         finished: Whether the episode has ended.
         valid: Whether t is held. If not, reads give arbitrary values, and the row is discarded.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> @jrp.settings
+        ... class Progress(jrp.View):
+        ...     def read(self, reader):
+        ...         return reader.elapsed, reader.obs(1) - reader.obs(0)
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> [value.item() for value in jrp.get(state, jrp.locate(state, 0), Progress()).data]
+        [0, 0.5]
     """
 
-    def __init__(self, state: State, place: Place, episodes_ago: Array | None = None) -> None:
-        self._state, self._place, self.valid = state, place, place.valid
-        self._cursor = cursor = cursor_of(state, place.env)
+    def __init__(self, state: State, position: Position, episodes_ago: Array | None = None) -> None:
+        self._state, self._position, self.valid = state, position, position.valid
+        self._cursor = cursor = state.cursor.of(position.env)
+        held_before = cursor.size - 1 - position.ago
         if state.holds_items:
-            self.steps_after, self.finished = place.ago, jnp.bool_(False)
-            self.steps_before = jnp.maximum(cursor.size - 1 - place.ago, 0)
-            self.elapsed = jnp.maximum(cursor.written(MAX_EPISODE_LENGTH) - 1 - place.ago, 0)
+            self.steps_after, self.finished = position.ago, jnp.bool_(False)
+            self.steps_before = jnp.maximum(held_before, 0)
+            self.elapsed = jnp.maximum(cursor.written(MAX_EPISODE_LENGTH) - 1 - position.ago, 0)
             return
         if episodes_ago is None:
-            episodes_ago = state.episodes_ago(place.env, place.ago, cursor)
+            episodes_ago = episodes_since(state, position.env, position.ago, cursor)
         episode_slot = state.episodes.behind(cursor.episode_slot, episodes_ago)
-        extent = state.episodes.read(place.env, episode_slot)
-        steps_after = place.ago - (cursor.serial - extent.last_serial).astype(jnp.int32)
+        episode = state.episodes.read(position.env, episode_slot)
+        steps_after = position.ago - (cursor.serial - episode.last_serial).astype(jnp.int32)
         finished = (episodes_ago > 0) | (cursor.open_length == 0)
 
         self._episodes_ago, self.steps_after, self.finished = computed_once(
             (episodes_ago, steps_after, finished)
         )
-        self.elapsed = jnp.maximum(extent.length - 1 - self.steps_after, 0)
-        self.steps_before = jnp.clip(cursor.size - 1 - place.ago, 0, self.elapsed)
+        self.elapsed = jnp.maximum(episode.length - 1 - self.steps_after, 0)
+        self.steps_before = jnp.clip(held_before, 0, self.elapsed)
 
     def obs(self, offset: Any = 0) -> PyTree:
         """s_t+offset, for offsets from `-steps_before` to `steps_after + 1`."""
-        self._state.check_has_episodes()
+        check_has_episodes(self._state)
         ring = self._state.observations
-        ago = self._place.ago + self._episodes_ago + 1 - self._clamp(offset, beyond=1)
-        return ring.read_prefetched(self._place.env, ring.behind(self._cursor.next_obs_slot, ago))
+        # Each later step has added one observation, and each later episode its first one too.
+        ago = self._position.ago + self._episodes_ago + 1 - self._clamp(offset, beyond=1)
+        return ring.read_prefetched(
+            self._position.env, ring.behind(self._cursor.next_obs_slot, ago)
+        )
 
     def step(self, offset: Any = 0) -> Step:
         """Step t + offset, for offsets from `-steps_before` to `steps_after`."""
-        self._state.check_has_episodes()
+        check_has_episodes(self._state)
         offset = self._clamp(offset)
-        row = self._row(offset)
-        terminated, truncated = flags_of(row.tag)
+        stored = self._record(offset)
+        terminal, truncated = flags_of(stored.tag)
         # An episode that was closed without a flag ends in a truncation.
-        cut = self.finished & (offset == self.steps_after) & ~terminated
+        cut = self.finished & (offset == self.steps_after) & ~terminal
         return Step(
             obs=self.obs(offset),
-            action=row.action,
-            reward=row.reward,
+            action=stored.action,
+            reward=stored.reward,
             next_obs=self.obs(offset + 1),
-            terminated=terminated,
+            terminated=terminal if stored.agents_terminated is None else stored.agents_terminated,
             truncated=truncated | cut,
-            extras=row.extras,
+            extras=stored.extras,
         )
+
+    def is_flagged(self) -> Array:
+        """Whether step t was added with a flag that ends its episode, and not cut off later."""
+        check_has_episodes(self._state)
+        terminal, truncated = flags_of(self._record(0).tag)
+        return terminal | truncated
 
     def item(self, offset: Any = 0) -> PyTree:
         """Item t + offset of a buffer of plain items, where each env is one open episode."""
@@ -82,37 +104,41 @@ class Reader:
                 "This buffer holds steps, so read it with Transitions, Sequences or Episodes. "
                 "Items reads a buffer made by init_items."
             )
-        return self._row(self._clamp(offset))
+        return self._record(self._clamp(offset))
 
     def index(self, offset: Any = 0) -> Index:
         """The index of step t + offset."""
-        place = self._place
+        position = self._position
         env, ago, valid = jnp.broadcast_arrays(
-            place.env, place.ago - self._clamp(offset), place.valid
+            position.env, position.ago - self._clamp(offset), position.valid
         )
-        return Place(env, ago, valid).index(self._state)
+        return Position(env, ago, valid).index(self._state)
 
     def at(self, index: Index) -> "Reader":
         """A reader around another transition, as it is stored."""
-        return Reader(self._state, Place.find(self._state, index))
+        return Reader(self._state, Position.find(self._state, index))
 
     def later(self, steps: Any) -> "Reader":
         """A reader that many steps on in the same env, whichever episode that is in."""
-        place = self._place
-        ago = place.ago - integers("steps", steps)
-        valid = place.valid & (ago >= 0) & (ago < self._cursor.size)
-        return Reader(self._state, Place(place.env, jnp.where(valid, ago, 0), valid))
+        position = self._position
+        ago = position.ago - integers("steps", steps)
+        valid = position.valid & (ago >= 0) & (ago < self._cursor.size)
+        return Reader(self._state, Position(position.env, jnp.where(valid, ago, 0), valid))
 
     def random_index(self, key: Array) -> Index:
         """A uniform transition of the whole buffer."""
-        return Stretch.held(self._state).draw(key, ()).index(self._state)
+        sizes = self._state.cursor.size
+        total = sizes.sum(dtype=jnp.int32)
+        env, ago = split_rank(sizes, randomness.below(randomness.split(key, ()), total))
+        return Position(env, ago, total > 0).index(self._state)
 
-    def _row(self, offset: Any) -> Any:
-        ring = self._state.rows
-        slot = ring.behind(self._cursor.row_slot, self._place.ago - offset)
-        return ring.read_prefetched(self._place.env, slot)
+    def _record(self, offset: Any) -> Any:
+        ring = self._state.steps
+        slot = ring.behind(self._cursor.step_slot, self._position.ago - offset)
+        return ring.read_prefetched(self._position.env, slot)
 
     def _clamp(self, offset: Any, beyond: int = 0) -> Any:
+        """`offset` within the held steps of the episode, or up to `beyond` past its last."""
         if isinstance(offset, int) and 0 <= offset <= beyond:
             return offset
         return jnp.clip(integers("offset", offset), -self.steps_before, self.steps_after + beyond)

@@ -4,19 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._src.base.devices import created_on, jit_on_state, placement_of
+from jaxreplay._src.base.devices import created_on, placement_of
 from jaxreplay._src.base.pytrees import map_rows
-from jaxreplay._src.draws.eligibility import eligible
-from jaxreplay._src.episodes.index import Place
-from jaxreplay._src.episodes.state import State, check_state
-from jaxreplay._src.priorities.masses import masses_at
+from jaxreplay._src.contents.layout import check_arrays
+from jaxreplay._src.episodes.state import State, StateT
+from jaxreplay._src.functions.calls import check_state, jit_on_state
+from jaxreplay._src.priorities.masses import count_stray_masses
 
 
-def from_checkpoint(arrays: Mapping[str, Any], like: State) -> State:
+def from_checkpoint(arrays: Mapping[str, Any], like: StateT) -> StateT:
     """Rebuilds a state from an Orbax checkpoint of this or any earlier release.
 
     Args:
@@ -41,13 +40,13 @@ def from_checkpoint(arrays: Mapping[str, Any], like: State) -> State:
             f"restored. {remedy}"
         ) from error
     # 0.2.0 wrote only the first key.
-    if not fingerprint <= like.holds.keys() or count != len(leaves):
+    if not fingerprint <= like.fingerprint.keys() or count != len(leaves):
         raise ValueError(
             f"The checkpoint has {count} arrays of {sorted(fingerprint)}, but like has "
-            f"{len(leaves)} of {sorted(like.holds)}. {remedy}"
+            f"{len(leaves)} of {sorted(like.fingerprint)}. {remedy}"
         )
     saved = jax.tree.unflatten(jax.tree.structure(like), leaves)
-    saved.check_arrays()
+    check_arrays(saved)
     state = created_on(*placement_of(like), lambda: like.shards.put(saved))
     if state.priorities and _has_stray_masses(state):
         raise ValueError(f"The checkpoint has priorities for another view than like. {remedy}")
@@ -64,14 +63,7 @@ def _at(tree: Any, path: Any) -> Any:
 def _has_stray_masses(state: State) -> Array:
     """Whether a transition that is no start of the declared view has a mass."""
 
-    def in_one(state: State) -> Array:
-        assert state.priorities is not None
-        env, ago = jnp.indices((state.envs, state.rows.slots), jnp.int32)
-        place = Place.of(state, env, ago, ago >= 0)
-        starts = eligible(state, state.priorities.starts).restrict(place)
-        return (masses_at(state, place) > masses_at(state, starts)).sum(dtype=jnp.int32)
-
     def on_shard(state: State) -> Array:
-        return state.shards.sum(map_rows(in_one, state.stack_shape, state).sum()) > 0
+        return state.shards.sum(map_rows(count_stray_masses, state.stack_shape, state).sum()) > 0
 
     return state.shards.read(on_shard, state, axis=None)

@@ -12,16 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr, tree_leaves_with_path
 
+from jaxreplay._src.base.bits import is_key
 from jaxreplay._src.base.pytrees import PyTree
+from jaxreplay._src.contents.layout import Layout
 from jaxreplay._src.draws.starts import Starts
-from jaxreplay._src.episodes.state import State, ring_sizes
+from jaxreplay._src.episodes.state import State
 from jaxreplay._src.files.npz import StoredArray
 from jaxreplay._src.inputs.schema import Schema, summary
 from jaxreplay._src.inputs.step import Step
-from jaxreplay._src.storage.packing import is_key
 from jaxreplay._src.storage.shards import shards_for
 
-FORMAT, VERSION = "jaxreplay", 1
+FORMAT, VERSION = "jaxreplay", 2
 # No machine has this much memory, and XLA aborts on sizes near 2**63.
 _MAX_BYTES = 2**56
 # NumPy allows 64 axes, and a state needs some of its own.
@@ -37,7 +38,7 @@ def manifest_of(state: State) -> np.ndarray:
         "num_envs": state.num_envs,
         "capacity": state.capacity,
         "mean_episode_length": state.mean_episode_length,
-        "observations_per_env": state.observations.slots,
+        "observations_per_env": state.observations_per_env,
         "holds_items": state.holds_items,
         "priority_starts": state.priorities and dataclasses.asdict(state.priorities.starts),
         "structure": _structure_of(example),
@@ -50,8 +51,10 @@ def damaged(name: str, problem: str) -> ValueError:
     return ValueError(f"{name} is damaged: {problem}. Load another copy, or an earlier save.")
 
 
-def read_manifest(name: str, arrays: Mapping[str, StoredArray], like: Any, sharding: Any) -> State:
-    """The shapes and dtypes of the state that file `name` holds."""
+def read_manifest(
+    name: str, arrays: Mapping[str, StoredArray], like: Any, sharding: Any
+) -> tuple[Layout, tuple[int, ...]]:
+    """The layout of the state that file `name` holds, and its shape if it is a stack."""
     manifest = _parse(name, arrays)
     schema = _schema(name, manifest, like)
     stack = tuple(manifest["stack"])
@@ -59,23 +62,19 @@ def read_manifest(name: str, arrays: Mapping[str, StoredArray], like: Any, shard
         raise ValueError(f"{name} holds a stack of {stack} buffers, which cannot be sharded.")
     shards = shards_for(sharding, schema.num_envs)
 
-    def empty() -> State:
-        capacity, length = manifest["capacity"], manifest["mean_episode_length"]
-        envs, observation_slots = schema.num_envs or 1, manifest["observations_per_env"]
-        slots, _ = ring_sizes(capacity, envs, length)
-        if capacity % envs or not slots < observation_slots <= 2 * slots:
-            raise ValueError("capacity, num_envs and observations_per_env do not agree")
-        state = State.empty(schema, capacity, length, shards, observation_slots)
-        starts = Starts(**manifest["priority_starts"] or {})
-        if state.holds_items and (length or not (starts.cross or starts == Starts())):
-            raise ValueError("it has settings for episodes, but holds plain items")
-        return state.with_priorities(0, 0, starts) if manifest["priority_starts"] else state
-
     with _blaming_manifest(name):
-        state = jax.tree.map(lambda x: x.update(shape=stack + x.shape), jax.eval_shape(empty))
-        if state.nbytes > _MAX_BYTES:
-            raise ValueError(f"it declares a buffer of {state.nbytes:,} bytes")
-    return state
+        capacity, length = manifest["capacity"], manifest["mean_episode_length"]
+        starts = manifest["priority_starts"] and Starts(**manifest["priority_starts"])
+        layout = Layout.planned(schema, capacity, length, starts, shards)
+        steps, observations = layout.capacity_per_env, manifest["observations_per_env"]
+        if capacity % (schema.num_envs or 1) or not steps < observations <= 2 * steps:
+            raise ValueError("capacity, num_envs and observations_per_env do not agree")
+        if schema.holds_items and (length or (starts and starts.need_episodes)):
+            raise ValueError("it has settings for episodes, but holds plain items")
+        layout = dataclasses.replace(layout, observations_per_env=observations)
+        if (nbytes := layout.abstract(stack).nbytes) > _MAX_BYTES:
+            raise ValueError(f"it declares a buffer of {nbytes:,} bytes")
+    return layout, stack
 
 
 def _schema(name: str, manifest: dict[str, Any], like: Any) -> Schema:

@@ -9,11 +9,13 @@ import shutil
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import IO, Any, NamedTuple
+from typing import IO
 
 import numpy as np
+
+from jaxreplay._src.contents.tables import Blocks
 
 Path = str | os.PathLike[str]
 
@@ -79,18 +81,6 @@ def _open_members(file: IO[bytes], members: ExitStack) -> dict[str, StoredArray]
         }
     except Exception as error:  # A damaged header can trip either parser in almost any way.
         raise zipfile.BadZipFile(error) from error
-
-
-class Blocks(NamedTuple):
-    """An array that is produced some rows at a time."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-    blocks: Iterable[np.ndarray]
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> "Blocks":
-        return cls(array.shape, array.dtype, [array])
 
 
 def write_npz(path: Path, arrays: Mapping[str, Blocks]) -> None:

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.base.arguments import check_key, positive_int
-from jaxreplay._src.base.devices import jit_on_state
 from jaxreplay._src.base.pytrees import select, zero_unless
-from jaxreplay._src.episodes.index import Index, Place, check_index
+from jaxreplay._src.episodes.index import Index, check_index
+from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.reader import Reader
-from jaxreplay._src.episodes.state import State, check_state
+from jaxreplay._src.episodes.state import State, check_has_episodes
+from jaxreplay._src.functions.calls import check_state, jit_on_state
+from jaxreplay._src.functions.read import get
 from jaxreplay._src.functions.relabel import relabel
-from jaxreplay._src.functions.sample import get
 from jaxreplay._src.goals.hindsight import Hindsight, check_hindsight
 from jaxreplay._src.inputs.step import Step, step_fields
 
@@ -24,14 +25,14 @@ def newest_episode(state: State, max_length: int) -> Index:
     A shorter episode is padded at the end with indices that name nothing.
     """
     check_state(state)
-    state.check_has_episodes()
+    check_has_episodes(state)
     return _newest_episode(state, positive_int("max_length", max_length))
 
 
 @jit_on_state(static_argnames="max_length")
 def _newest_episode(state: State, max_length: int) -> Index:
     def in_env(state: State, env: Array) -> Index:
-        reader = Reader(state, Place.of(state, env, jnp.int32(0), jnp.bool_(True)))
+        reader = Reader(state, Position.of(state, env, jnp.int32(0), jnp.bool_(True)))
         offsets = jnp.arange(max_length, dtype=jnp.int32)
         offsets -= jnp.minimum(reader.steps_before, max_length - 1)
         return zero_unless(offsets <= 0, reader.index(offsets))

@@ -1,19 +1,34 @@
-"""Empty buffers."""
+"""Making buffers."""
 
-from typing import Any
+import functools
+from typing import Any, TypedDict
 
 from jax.sharding import NamedSharding
 
 from jaxreplay._src.base.arguments import check_type
 from jaxreplay._src.base.devices import created_on
-from jaxreplay._src.base.memory import check_fits
 from jaxreplay._src.base.pytrees import PyTree
-from jaxreplay._src.draws.starts import Starts
-from jaxreplay._src.episodes.state import State, abstract_state, ring_sizes
-from jaxreplay._src.functions.update import Priority
+from jaxreplay._src.contents.layout import Layout
+from jaxreplay._src.contents.memory import check_fits
+from jaxreplay._src.contents.resize import resized
+from jaxreplay._src.episodes.state import State, StateT, check_has_episodes
+from jaxreplay._src.functions.calls import check_state, jit_on_state
 from jaxreplay._src.inputs.schema import Schema
 from jaxreplay._src.inputs.step import Step
+from jaxreplay._src.priorities.settings import Priority
 from jaxreplay._src.storage.shards import shards_for
+from jaxreplay._src.views.items import ItemBatch
+from jaxreplay._src.views.transitions import TransitionBatch
+
+
+class InitOptions(TypedDict, total=False):
+    """The keyword arguments of `init`."""
+
+    num_envs: int | None
+    priority: Priority | None
+    mean_episode_length: float | None
+    sharding: NamedSharding | None
+    device: Any
 
 
 def init(
@@ -25,7 +40,7 @@ def init(
     mean_episode_length: float | None = None,
     sharding: NamedSharding | None = None,
     device: Any = None,
-) -> State:
+) -> State[TransitionBatch]:
     """Makes an empty buffer.
 
     Args:
@@ -56,7 +71,7 @@ def init_items(
     priority: Priority | None = None,
     sharding: NamedSharding | None = None,
     device: Any = None,
-) -> State:
+) -> State[ItemBatch]:
     """Makes an empty buffer of plain items: any pytrees, with no episodes.
 
     The arguments are those of `init`. `add` and `extend` then take items in place of steps.
@@ -77,24 +92,35 @@ def _empty(
     sharding: Any,
     device: Any,
 ) -> State:
-    shards = shards_for(sharding, schema.num_envs)
-    starts = None
     if priority is not None:
         check_type("priority", priority, Priority, "Pass jaxreplay.Priority(alpha=0.6).")
-        starts = Starts() if priority.view is None else priority.view.starts.gaps
-    sizes = ring_sizes(capacity, schema.num_envs or 1, mean_episode_length)
-    planned = abstract_state(schema, shards, starts, *sizes)
-    if starts and starts != Starts() and not starts.cross:
-        planned.check_has_episodes()
-
-    def build(priority: Priority | None) -> State:
-        state = State.empty(schema, capacity, mean_episode_length, shards)
-        if priority is None or starts is None:
-            return state
-        return state.with_priorities(priority.alpha, priority.epsilon, starts)
+    shards, starts = shards_for(sharding, schema.num_envs), priority.starts if priority else None
+    layout = Layout.planned(schema, capacity, mean_episode_length, starts, shards)
+    if starts and starts.need_episodes:
+        check_has_episodes(layout.abstract())
 
     def create() -> State:
-        check_fits(planned)
-        return shards.create(build, priority)
+        check_fits(layout.abstract())
+        return shards.create(
+            layout.empty, *((priority.alpha, priority.epsilon) if priority else ())
+        )
 
     return created_on(device, sharding, create)
+
+
+def resize(state: StateT, capacity: int) -> StateT:
+    """A buffer of another capacity that holds each env's newest transitions, as far as they fit.
+
+    Indices, open episodes, priorities and counters carry over. Both buffers are in memory at once.
+    """
+    check_state(state)
+    layout = Layout.of(state).with_capacity(capacity)
+    check_fits(layout.abstract(), beside=state)
+    return _resize(state, layout=layout)
+
+
+@jit_on_state(static_argnames="layout")
+def _resize(state: StateT, layout: Layout) -> StateT:
+    move: Any = functools.partial(resized, layout=layout)
+    moved = state.shards.write(move, state)
+    return moved.replace(fingerprint=layout.abstract().fingerprint)

@@ -5,19 +5,25 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._src.base.arguments import fraction, scalar
-from jaxreplay._src.base.devices import jit_on_state
+from jaxreplay._src.base.arguments import Scalar, fraction, scalar
 from jaxreplay._src.base.pytrees import varying_with, zero_unless
-from jaxreplay._src.episodes.index import Index, Place, check_index, map_index
+from jaxreplay._src.episodes.index import Index, check_index
+from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.reader import Reader
-from jaxreplay._src.episodes.state import State, check_state
-from jaxreplay._src.views.discounting import discounted_sum, powers
+from jaxreplay._src.episodes.state import State, check_has_episodes
+from jaxreplay._src.functions.calls import check_state, jit_on_state, map_index
+from jaxreplay._src.views.discounting import discounted_sum, powers, while_alive
 
 _STEPS_AT_A_TIME = 32
 
 
 def returns_to_go(
-    state: State, index: Index, gamma: Any, *, failure_return: Any = None, step_reward: Any = 0.0
+    state: State,
+    index: Index,
+    gamma: Scalar,
+    *,
+    failure_return: Scalar | None = None,
+    step_reward: Scalar = 0.0,
 ) -> Array:
     """The discounted sum of rewards from each transition to its episode's end, or so far.
 
@@ -28,7 +34,7 @@ def returns_to_go(
             rewards all equal `step_reward`.
     """
     check_state(state)
-    state.check_has_episodes()
+    check_has_episodes(state)
     check_index(index)
     if failure_return is not None:
         failure_return = scalar("failure_return", failure_return)
@@ -42,25 +48,34 @@ def _returns_to_go(state: State, index: Index, settings: tuple[Any, ...]) -> Arr
 
 
 def _return_of(
-    state: State, place: Place, gamma: Array, failure_return: Array | None, step_reward: Array
+    state: State, position: Position, gamma: Array, failure_return: Array | None, step_reward: Array
 ) -> Array:
-    reward, reader = state.schema.example.reward, Reader(state, place)
+    reward, reader = state.schema.example.reward, Reader(state, position)
     discounts = powers(gamma, _STEPS_AT_A_TIME, reward.dtype)
-    steps = jnp.where(place.valid, reader.steps_after + 1, 0)
+    steps = jnp.where(position.valid, reader.steps_after + 1, 0)
 
     # From the end backwards, so that no rounding of a long product of discounts builds up.
     def prepend(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        stop, total, failed = carry
+        stop, total, only_step_rewards = carry
         start = stop - _STEPS_AT_A_TIME
-        rewards = reader.step(start + jnp.arange(_STEPS_AT_A_TIME, dtype=jnp.int32)).reward
+        chunk = reader.step(start + jnp.arange(_STEPS_AT_A_TIME, dtype=jnp.int32))
+        rewards, is_step_reward = (
+            chunk.reward,
+            chunk.reward == jnp.asarray(step_reward, reward.dtype),
+        )
+        if state.schema.has_agents:  # An agent's return stops at its first terminated step.
+            alive, goes_on = while_alive(chunk.terminated), ~chunk.terminated.any(0)
+            rewards, is_step_reward = zero_unless(alive, rewards), is_step_reward | ~alive
+            total, only_step_rewards = zero_unless(goes_on, total), only_step_rewards | ~goes_on
         total = discounted_sum(rewards, discounts, steps - start) + discounts[-1] * total
-        return start, total, failed & (rewards == jnp.asarray(step_reward, reward.dtype)).all()
+        return start, total, only_step_rewards & is_step_reward.all(0)
 
     stop = steps + -steps % _STEPS_AT_A_TIME
-    initial = stop, jnp.zeros(reward.shape, discounts.dtype), reader.finished
-    _, total, failed = lax.while_loop(
+    initial = stop, jnp.zeros(reward.shape, discounts.dtype), jnp.ones(reward.shape, bool)
+    _, total, only_step_rewards = lax.while_loop(
         lambda carry: carry[0] > 0, prepend, varying_with((steps, gamma, step_reward), initial)
     )
     if failure_return is not None:
+        failed = reader.finished & only_step_rewards.all()
         total = jnp.where(failed, jnp.asarray(failure_return, total.dtype), total)
-    return zero_unless(place.valid, total)
+    return zero_unless(position.valid, total)

@@ -5,11 +5,12 @@ from jax import Array
 
 from jaxreplay._src.base import randomness
 from jaxreplay._src.base.arguments import check_key
-from jaxreplay._src.base.devices import jit_on_state
 from jaxreplay._src.base.pytrees import PyTree, record, zero_unless
-from jaxreplay._src.episodes.index import Index, Place, check_index, map_index
+from jaxreplay._src.episodes.index import Index, check_index
+from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.reader import Reader
-from jaxreplay._src.episodes.state import State, check_state
+from jaxreplay._src.episodes.state import State
+from jaxreplay._src.functions.calls import check_state, jit_on_state, map_index
 from jaxreplay._src.goals.base import Strategy, check_strategy, draw_goal, for_each_row
 from jaxreplay._src.views.frames import Padding, check_frames, frames_are_held, read_frames
 
@@ -60,15 +61,15 @@ def _sample_goals(
     frame_stack: int | None,
     padding: Padding,
 ) -> Goals:
-    def goal_of(state: State, place: Place, key: Array, strategy: Strategy) -> Goals:
-        reader = Reader(state, place)
+    def goal_of(state: State, position: Position, key: Array, strategy: Strategy) -> Goals:
+        reader = Reader(state, position)
         goal, there, offset = draw_goal(strategy, key, reader)
-        goal_place = Place.find(state, goal.index)
-        steps = place.ago - goal_place.ago
-        same_episode = (goal_place.env == place.env) & (
+        goal_position = Position.find(state, goal.index)
+        steps = position.ago - goal_position.ago
+        same_episode = (goal_position.env == position.env) & (
             (-reader.steps_before <= steps) & (steps <= reader.steps_after)
         )
-        valid = place.valid & there.valid & frames_are_held(there, offset, frame_stack)
+        valid = position.valid & there.valid & frames_are_held(there, offset, frame_stack)
         goals = Goals(
             obs=read_frames(there, offset, frame_stack, padding),
             index=goal.index,

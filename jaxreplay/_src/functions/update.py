@@ -1,46 +1,30 @@
-"""Prioritized replay: its settings, and the write that follows each learning step."""
+"""Writing back to stored transitions, through their indices."""
 
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxreplay._src.base.arguments import non_negative
-from jaxreplay._src.base.pytrees import settings, store
-from jaxreplay._src.episodes.index import Index, Place, check_index
-from jaxreplay._src.episodes.state import State, check_state
-from jaxreplay._src.functions.write import Write, write
-from jaxreplay._src.inputs.casting import as_array, is_real
-from jaxreplay._src.inputs.schema import conform_mask, index_axes
+from jaxreplay._src.base.arguments import Numbers
+from jaxreplay._src.base.pytrees import PyTree
+from jaxreplay._src.episodes.index import Index, check_index
+from jaxreplay._src.episodes.overwrite import overwrite
+from jaxreplay._src.episodes.position import Position
+from jaxreplay._src.episodes.records import first_leaf
+from jaxreplay._src.episodes.state import State, StateT, check_has_episodes
+from jaxreplay._src.functions.calls import check_state
+from jaxreplay._src.functions.in_place import Write, write
+from jaxreplay._src.inputs.schema import conform_errors, conform_mask, index_axes
 from jaxreplay._src.priorities.masses import with_errors
-from jaxreplay._src.views.base import View, check_view
-
-
-@settings
-class Priority:
-    """Makes `sample` draw in proportion to the mass `(|error| + epsilon) ** alpha`.
-
-    Attributes:
-        alpha, epsilon: Both may be traced. With 1 and 0, priorities are taken as given.
-        view: The view to draw, if it leaves out starts in the middle of the buffer: `Episodes`,
-            `boundary="inside"` or a stride. Only its starts then have a mass.
-    """
-
-    alpha: Any = 0.6
-    epsilon: Any = 1e-6
-    view: View[Any] | None = None
-
-    def __post_init__(self) -> None:
-        store(self, alpha=non_negative("alpha", self.alpha))
-        store(self, epsilon=non_negative("epsilon", self.epsilon))
-        if self.view is not None:
-            check_view(self.view)
 
 
 def update_priorities(
-    state: State, index: Index, errors: Any, *, mask: Any = None, donate: bool = False
-) -> State:
+    state: StateT,
+    index: Index,
+    errors: Numbers,
+    *,
+    mask: Numbers | None = None,
+    donate: bool = False,
+) -> StateT:
     """Sets the mass of each transition of `index` from its error.
 
     For a repeated index the largest error wins. An error that is not finite counts as the call's
@@ -62,20 +46,91 @@ def update_priorities(
     return state if state.priorities is None else write(state, checked, donate)
 
 
+def update_extras(
+    state: StateT,
+    index: Index,
+    extras: PyTree,
+    *,
+    mask: Numbers | None = None,
+    donate: bool = False,
+) -> StateT:
+    """Overwrites the extras of each transition of `index`, or in a buffer of items the item.
+
+    For a repeated index the last value in row-major order wins.
+
+    Args:
+        extras: Leaves that lead with the shape of `index`. A leaf that is `None`, or left out of
+            its dict, stays as stored.
+        mask: In the shape of `index`.
+        donate: Outside `jit`, updates in place and consumes `state`.
+
+    >>> import jaxreplay as jrp
+    >>> item = {"position": 3, "value": 0.0}
+    >>> state = jrp.add(jrp.init_items(item, capacity=10), item)
+    >>> state = jrp.update_extras(state, jrp.locate(state, 0), {"value": 0.5})
+    >>> float(jrp.get(state, jrp.locate(state, 0)).data["value"])
+    0.5
+    """
+    check_state(state)
+    return write(state, extras_write(state, index, extras, mask), donate)
+
+
+def update_rewards(
+    state: StateT,
+    index: Index,
+    rewards: Numbers,
+    *,
+    mask: Numbers | None = None,
+    donate: bool = False,
+) -> StateT:
+    """Overwrites the reward of each transition of `index`; n-step sums and returns then follow.
+
+    For a repeated index the last value in row-major order wins. Priorities stay as they are.
+
+    Args:
+        rewards: Each the reward of one step, in the shape of `index` and then the stored reward's.
+        mask: In the shape of `index`.
+        donate: Outside `jit`, updates in place and consumes `state`.
+
+    >>> import jaxreplay as jrp
+    >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+    >>> state = jrp.add(jrp.init(step, capacity=10), step)
+    >>> state = jrp.update_rewards(state, jrp.locate(state, 0), 4.0)
+    >>> float(jrp.get(state, jrp.locate(state, 0)).reward)
+    4.0
+    """
+    check_state(state)
+    return write(state, rewards_write(state, index, rewards, mask), donate)
+
+
 def priorities_write(index: Index, errors: Any, mask: Any) -> Write:
     check_index(index)
-    errors, mask = as_array("errors", errors), conform_mask(mask, index_axes(index.shape))
-    if errors.shape != index.shape:
-        raise ValueError(
-            f"errors must have the shape of index, {index.shape}, got {errors.shape}. Reduce them "
-            "to one number for each row."
-        )
-    if not is_real(errors.dtype):
-        raise TypeError(f"errors must be real numbers, got {errors.dtype}.")
-    if isinstance(errors, np.ndarray):
-        errors = np.asarray(errors, np.float32)
-    return Write(_update, (index, errors, mask))
+    errors = conform_errors(errors, index.shape, "index")
+    return Write(_set_masses, (index, errors, conform_mask(mask, index_axes(index.shape))))
 
 
-def _update(state: State, index: Index, errors: Array, mask: Array | None) -> State:
-    return with_errors(state, Place.find(state, index, mask), errors.astype(jnp.float32))
+def extras_write(state: State, index: Index, extras: PyTree, mask: Any) -> Write:
+    check_index(index)
+    return Write(_set_extras, (index, *state.schema.conform_extras(extras, mask, index.shape)))
+
+
+def rewards_write(state: State, index: Index, rewards: Any, mask: Any) -> Write:
+    check_has_episodes(state)
+    check_index(index)
+    return Write(_set_rewards, (index, *state.schema.conform_rewards(rewards, mask, index.shape)))
+
+
+def _set_masses(state: State, index: Index, errors: Array, mask: Array | None) -> State:
+    return with_errors(state, Position.find(state, index, mask), errors)
+
+
+def _set_extras(
+    state: State, index: Index, leaves: list[Array | None], mask: Array | None
+) -> State:
+    first = 0 if state.holds_items else first_leaf(state.schema, "extras")
+    return overwrite(state, Position.find(state, index, mask), leaves, first)
+
+
+def _set_rewards(state: State, index: Index, rewards: Array, mask: Array | None) -> State:
+    first = first_leaf(state.schema, "reward")
+    return overwrite(state, Position.find(state, index, mask), [rewards], first)

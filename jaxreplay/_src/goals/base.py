@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.base.arguments import check_pytree, check_type, integers
-from jaxreplay._src.base.gather import computed_once
+from jaxreplay._src.base.jax_0_10 import computed_once
 from jaxreplay._src.base.pytrees import record
 from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.reader import Reader
@@ -40,6 +40,8 @@ def check_strategy(strategy: Strategy) -> None:
 
 
 def for_each_row(strategy: Strategy, shape: tuple[int, ...]) -> Strategy:
+    """`strategy` with every setting broadcast to the batch's `shape`."""
+
     def broadcast(path: Any, leaf: Array) -> Array:
         if jnp.shape(leaf) not in ((), shape):
             raise ValueError(
@@ -66,6 +68,7 @@ def choice_of(strategy: Strategy, key: Array, reader: Reader) -> Array | Goal:
 
 
 def as_goal(choice: Array | Goal, reader: Reader) -> Goal:
+    """An offset as the `Goal` that names the same observation."""
     if isinstance(choice, Goal):
         return choice
     # No held transition arrives at the episode's first held observation.

@@ -23,7 +23,8 @@ class WithinDistance:
 
     def __call__(self, achieved_goal: PyTree, goal: PyTree, step: Step | None = None) -> Array:
         difference = _as_vector(achieved_goal) - _as_vector(goal)
-        return jnp.linalg.norm(difference, self.order) <= self.threshold
+        reached = jnp.linalg.norm(difference, self.order) <= self.threshold
+        return reached if step is None else jnp.broadcast_to(reached, jnp.shape(step.terminated))
 
 
 @dataclasses.dataclass(frozen=True)

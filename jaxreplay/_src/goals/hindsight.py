@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._src.base.arguments import check_type, fraction
+from jaxreplay._src.base.arguments import Scalar, check_type, fraction
 from jaxreplay._src.base.pytrees import PyTree, settings, static, store
 from jaxreplay._src.goals.base import Strategy, check_strategy
 from jaxreplay._src.goals.strategies import Future
 from jaxreplay._src.inputs.casting import as_array, cast
 from jaxreplay._src.inputs.schema import summary
-from jaxreplay._src.inputs.step import Step
+from jaxreplay._src.inputs.step import Step, is_terminal
 
 StepFunction = Callable[[PyTree, PyTree, Step], Any]
 
@@ -64,7 +64,7 @@ class Hindsight:
     reward_fn: StepFunction = static()
     terminated_fn: StepFunction | None = static(default=None)
     strategy: Strategy = dataclasses.field(default_factory=Future)
-    probability: Any = 0.8
+    probability: Scalar = 0.8
     achieved_goal: Callable[[PyTree], PyTree] = static(default=_achieved_goal)
     desired_goal: Callable[[PyTree], PyTree] = static(default=_desired_goal)
     with_goal: Callable[[PyTree, PyTree], PyTree] = static(default=_with_goal)
@@ -90,10 +90,12 @@ def goal_reached_at(task: Hindsight, obs: PyTree) -> PyTree:
 
 
 def obs_under(task: Hindsight, goal: PyTree, obs: PyTree) -> PyTree:
+    """`obs` as it would have been, had `goal` been the desired one."""
     return _like("with_goal(obs, goal)", task.with_goal(obs, goal), "obs", obs)
 
 
 def step_under(task: Hindsight, goal: PyTree, step: Step) -> Step:
+    """`step` as the env would have given it, had `goal` been the desired one."""
     achieved = task.achieved_goal(step.next_obs)
     reward = _result("reward_fn", task.reward_fn, (achieved, goal, step), step.reward)
     terminated = step.terminated
@@ -103,17 +105,20 @@ def step_under(task: Hindsight, goal: PyTree, step: Step) -> Step:
             for g in (goal, task.desired_goal(step.obs))
         )
         terminated = reached | (step.terminated & ~reached_before)
-    return dataclasses.replace(
-        step,
+    relabeled = step.replace(
         obs=obs_under(task, goal, step.obs),
         next_obs=obs_under(task, goal, step.next_obs),
         reward=reward,
         terminated=terminated,
-        truncated=step.truncated | (step.terminated & ~terminated),
+    )
+    # An episode that ended by reaching the old goal still ends here.
+    return relabeled.replace(
+        truncated=step.truncated | (is_terminal(step) & ~is_terminal(relabeled))
     )
 
 
 def _result(name: str, function: StepFunction, arguments: tuple[Any, ...], stored: Array) -> Array:
+    """Calls a user's function, whose result must be like the `stored` value that it replaces."""
     try:
         value = function(*arguments)
     except jax.errors.JAXTypeError as error:
@@ -134,6 +139,7 @@ def _result(name: str, function: StepFunction, arguments: tuple[Any, ...], store
 
 
 def _like(name: str, tree: PyTree, model_name: str, model: PyTree) -> PyTree:
+    """`tree` in the dtypes of `model`, whose shapes it must have."""
     tree, model = jax.tree.map(jnp.asarray, (tree, model))
     if jax.tree.map(jnp.shape, tree) != jax.tree.map(jnp.shape, model):
         raise ValueError(

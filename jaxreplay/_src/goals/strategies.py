@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._src.base import randomness
-from jaxreplay._src.base.arguments import fraction, integers, one_of, scalar
+from jaxreplay._src.base.arguments import Numbers, Scalar, fraction, integers, one_of, scalar
 from jaxreplay._src.base.pytrees import is_concrete, select, settings, static, store
 from jaxreplay._src.episodes.reader import Reader
 from jaxreplay._src.goals.base import Goal, Strategy, as_goal, check_strategy, choice_of
@@ -62,7 +62,7 @@ class Current(Strategy):
 class Offset(Strategy):
     """s_min(t+k, T), for one `k >= 0` or one for each row."""
 
-    k: Any
+    k: Numbers
 
     def __post_init__(self) -> None:
         k = integers("k", self.k)
@@ -71,7 +71,7 @@ class Offset(Strategy):
         store(self, k=k if k.ndim or not is_concrete(k) else int(k))
 
     def choose(self, key: Array, reader: Reader) -> Array:
-        return jnp.maximum(self.k, 0)
+        return jnp.maximum(jnp.asarray(self.k), 0)
 
 
 @settings
@@ -83,7 +83,7 @@ class Geometric(Strategy):
             the rest with `"renormalize"`, as in JaxGCRL.
     """
 
-    gamma: Any
+    gamma: Scalar
     tail: Tail = static(default="clip")
 
     def __post_init__(self) -> None:
@@ -91,6 +91,7 @@ class Geometric(Strategy):
         store(self, gamma=fraction("gamma", self.gamma))
 
     def choose(self, key: Array, reader: Reader) -> Array:
+        # Inverts the geometric distribution function. With gamma = 1 that would be 0 / 0.
         log_gamma = jnp.log(jnp.asarray(self.gamma, jnp.float32))
         available = (reader.steps_after + 1).astype(jnp.float32)
         quantile, if_gamma_is_one = randomness.quantile(key), available
@@ -105,7 +106,7 @@ class Geometric(Strategy):
 class Mix(Strategy):
     """For each row, one of `(weight, strategy)`, with chance in proportion to its weight."""
 
-    options: Sequence[tuple[Any, Strategy]]
+    options: Sequence[tuple[Scalar, Strategy]]
 
     def __post_init__(self) -> None:
         given = tuple(self.options)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,32 +13,38 @@ import numpy as np
 from jax import Array
 from jax.sharding import Sharding
 
-from jaxreplay._src.base.arguments import check_key, check_type, positive_int, scalar
+from jaxreplay._src.base.arguments import Numbers, check_key, check_type, positive_int, scalar
 from jaxreplay._src.base.pytrees import PyTree, is_concrete
+from jaxreplay._src.contents.export import streams_of
+from jaxreplay._src.contents.layout import check_arrays
 from jaxreplay._src.episodes.index import Index
-from jaxreplay._src.episodes.state import State, check_state, size
+from jaxreplay._src.episodes.state import DefaultBatch, State
 from jaxreplay._src.files.loading import load
 from jaxreplay._src.files.npz import Path
 from jaxreplay._src.files.saving import save
-from jaxreplay._src.functions.create import init, init_items
-from jaxreplay._src.functions.extras import extras_write
-from jaxreplay._src.functions.sample import (
+from jaxreplay._src.functions.calls import check_state
+from jaxreplay._src.functions.create import InitOptions, init, init_items
+from jaxreplay._src.functions.read import size
+from jaxreplay._src.functions.request import (
     BatchSize,
+    DrawOptions,
     Request,
-    can_sample,
     falls_short,
-    fulfil,
     request_for,
     shortage,
     stays_possible,
 )
-from jaxreplay._src.functions.update import priorities_write
+from jaxreplay._src.functions.sample import can_sample, draw_batch
+from jaxreplay._src.functions.since import NewSteps, since
+from jaxreplay._src.functions.update import extras_write, priorities_write, rewards_write
 from jaxreplay._src.host.batches import Batches
 from jaxreplay._src.host.checkup import Checkup
 from jaxreplay._src.host.keeper import Keeper, traced_error
 from jaxreplay._src.host.staging import Staging
 from jaxreplay._src.inputs.step import Step
 from jaxreplay._src.views.base import BatchT, View
+from jaxreplay._src.views.items import ItemBatch
+from jaxreplay._src.views.transitions import TransitionBatch
 
 T = TypeVar("T")
 
@@ -46,7 +52,12 @@ T = TypeVar("T")
 _MAX_GROUP_BYTES = 2**21
 
 
-class Buffer:
+class BufferOptions(InitOptions, total=False):
+    seed: int
+    batch_sharding: Any
+
+
+class Buffer(Generic[DefaultBatch]):
     """A replay buffer for a Python loop: one state, updated in place, and a stream of keys.
 
     Each result equals that of the same pure calls in the same order. A write is checked and copied
@@ -68,6 +79,17 @@ class Buffer:
     (1, [0.5, 0.5])
     """
 
+    @overload
+    def __init__(
+        self: "Buffer[TransitionBatch]",
+        example: Step,
+        capacity: int,
+        **options: Unpack[BufferOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Buffer[ItemBatch]", example: PyTree, capacity: int, **options: Unpack[BufferOptions]
+    ) -> None: ...
     def __init__(
         self,
         example: Step | PyTree,
@@ -86,7 +108,7 @@ class Buffer:
         check_state(state)
         if not is_concrete(state):
             raise traced_error()
-        state.check_arrays()
+        check_arrays(state)
         buffer = cls.__new__(cls)
         buffer._start(state, seed, batch_sharding)
         return buffer
@@ -126,36 +148,69 @@ class Buffer:
     def nbytes(self) -> int:
         return self._keeper.state.nbytes
 
-    def add(self, step: Step | PyTree, *, mask: Any = None) -> None:
+    @property
+    def env_sizes(self) -> np.ndarray:
+        """How many transitions each env holds."""
+        with self._keeper.reading() as state:
+            return streams_of(state).steps.reshape(tuple(state.schema.axes.values()))
+
+    def add(
+        self, step: Step | PyTree, *, mask: Numbers | None = None, errors: Numbers | None = None
+    ) -> None:
         """Appends one step to each env, or to those in `mask`. Its arrays may be reused at once."""
-        self._staging.add(step, mask)
+        self._staging.add(step, mask, errors)
         self._checkup.tick()
 
-    def extend(self, steps: Step | PyTree, *, mask: Any = None) -> None:
-        """Equals one `add` for each entry of a leading time axis, on `steps` and on `mask`."""
-        self._checkup.tick(self._staging.extend(steps, mask))
+    def extend(
+        self, steps: Step | PyTree, *, mask: Numbers | None = None, errors: Numbers | None = None
+    ) -> None:
+        """Equals one `add` for each entry of a leading time axis, on all three arguments."""
+        self._checkup.tick(self._staging.extend(steps, mask, errors))
 
-    def end_episode(self, mask: Any = None) -> None:
+    def end_episode(self, mask: Numbers | None = None) -> None:
         """Closes the open episode of every env, or of those in `mask`, as truncated."""
         self._staging.end_episode(mask)
 
-    def update_priorities(self, index: Index, errors: Any, *, mask: Any = None) -> None:
+    def update_priorities(
+        self, index: Index, errors: Numbers, *, mask: Numbers | None = None
+    ) -> None:
         """Sets the mass of each transition of `index` from its error, if there are priorities."""
         checked = priorities_write(index, errors, mask)
         if self._keeper.state.priorities is not None:
             self._staging.submit(checked)
 
-    def update_extras(self, index: Index, extras: PyTree, *, mask: Any = None) -> None:
+    def update_extras(self, index: Index, extras: PyTree, *, mask: Numbers | None = None) -> None:
         """Overwrites the extras of each transition of `index`, or for plain items the item."""
         self._staging.submit(extras_write(self._keeper.state, index, extras, mask))
 
+    def update_rewards(
+        self, index: Index, rewards: Numbers, *, mask: Numbers | None = None
+    ) -> None:
+        """Overwrites the reward of each transition of `index`."""
+        self._staging.submit(rewards_write(self._keeper.state, index, rewards, mask))
+
+    def since(self, bookmark: Index | None, length: int) -> NewSteps:
+        """Each env's next `length` steps after `bookmark`, in order, as `jaxreplay.since` reads."""
+        with self._keeper.reading() as state:
+            return since(state, bookmark, length)
+
     @overload
     def sample(
-        self, batch_size: BatchSize, view: None = None, *, key: Array | None = None, **options: Any
-    ) -> Any: ...
+        self,
+        batch_size: BatchSize,
+        view: None = None,
+        *,
+        key: Array | None = None,
+        **options: Unpack[DrawOptions],
+    ) -> DefaultBatch: ...
     @overload
     def sample(
-        self, batch_size: BatchSize, view: View[BatchT], *, key: Array | None = None, **options: Any
+        self,
+        batch_size: BatchSize,
+        view: View[BatchT],
+        *,
+        key: Array | None = None,
+        **options: Unpack[DrawOptions],
     ) -> BatchT: ...
     def sample(
         self,
@@ -163,7 +218,7 @@ class Buffer:
         view: View[Any] | None = None,
         *,
         key: Array | None = None,
-        **options: Any,
+        **options: Unpack[DrawOptions],
     ) -> Any:
         """Draws one batch, which sees every earlier write.
 
@@ -183,11 +238,21 @@ class Buffer:
 
     @overload
     def batches(
-        self, batch_size: BatchSize, view: None = None, *, ahead: int = 8, **options: Any
-    ) -> Iterator[Any]: ...
+        self,
+        batch_size: BatchSize,
+        view: None = None,
+        *,
+        ahead: int = 8,
+        **options: Unpack[DrawOptions],
+    ) -> Iterator[DefaultBatch]: ...
     @overload
     def batches(
-        self, batch_size: BatchSize, view: View[BatchT], *, ahead: int = 8, **options: Any
+        self,
+        batch_size: BatchSize,
+        view: View[BatchT],
+        *,
+        ahead: int = 8,
+        **options: Unpack[DrawOptions],
     ) -> Iterator[BatchT]: ...
     def batches(
         self,
@@ -195,7 +260,7 @@ class Buffer:
         view: View[Any] | None = None,
         *,
         ahead: int = 8,
-        **options: Any,
+        **options: Unpack[DrawOptions],
     ) -> Iterator[Any]:
         """An endless iterator that draws as `sample` does, while the learner works.
 
@@ -205,7 +270,7 @@ class Buffer:
         """
         request = request_for(self._keeper.state, batch_size, view, **options)
         key = jax.eval_shape(jax.random.key, 0)
-        batch = jax.tree.leaves(jax.eval_shape(fulfil, self._keeper.state, key, request))
+        batch = jax.tree.leaves(jax.eval_shape(draw_batch, self._keeper.state, key, request))
         fitting = _MAX_GROUP_BYTES // sum(leaf.size * leaf.dtype.itemsize for leaf in batch)
         ahead = min(positive_int("ahead", ahead), max(fitting, 1))
         draw = functools.partial(self._keeper.run, _DrawSeveral(ahead), request, keys=ahead)
@@ -233,14 +298,23 @@ class Buffer:
         return self._ask(size)
 
     def can_sample(
-        self, minimum: int = 1, view: View[Any] | None = None, *, prioritized: bool | None = None
+        self,
+        minimum: int = 1,
+        view: View[Any] | None = None,
+        *,
+        prioritized: bool | None = None,
+        newest: int | None = None,
     ) -> bool:
         """Whether at least `minimum` transitions are eligible for `view`, and can be drawn."""
-        name = scalar("minimum", minimum), jax.tree.structure(view), prioritized
+        name = scalar("minimum", minimum), jax.tree.structure(view), prioritized, newest is None
         if self._lasting.get(name):
             return True
-        if enough := self._ask(can_sample, minimum, view, prioritized=prioritized):
-            self._note_possible(name, view, minimum, prioritized is not False)
+        options: Any = {"prioritized": prioritized, "newest": newest}
+        if enough := self._ask(can_sample, minimum, view, **options):
+            state = self._keeper.state
+            self._note_possible(
+                name, request_for(state, state.shards.count, view, **options), minimum
+            )
         return enough
 
     @contextlib.contextmanager
@@ -286,10 +360,10 @@ class Buffer:
         with self._keeper.reading() as state:
             return question(state, *arguments, **options).item()
 
-    def _note_possible(self, name: Any, *draw: Any) -> None:
+    def _note_possible(self, name: Any, request: Request, needed: int) -> None:
         if name not in self._lasting:
             with self._keeper.reading() as state:
-                self._lasting[name] = stays_possible(state, *draw)
+                self._lasting[name] = stays_possible(state, request, needed)
 
     def _deliver(self, request: Request, batches: list[BatchT]) -> list[BatchT]:
         name = jax.tree.structure(request)
@@ -297,7 +371,7 @@ class Buffer:
             if falls_short(request, batches[0]):
                 with self._keeper.reading() as state:
                     raise shortage(state, request)
-            self._note_possible(name, request.view, request.needed, request.beta is not None)
+            self._note_possible(name, request, request.needed)
         if self._batch_sharding is None:
             return batches
         with jax.transfer_guard_device_to_host("allow"):
@@ -305,7 +379,7 @@ class Buffer:
 
 
 def _draw_one(state: State, keys: Any, request: Request, key: Array | None) -> tuple[State, Any]:
-    return state, fulfil(state, keys(()) if key is None else key, request)
+    return state, draw_batch(state, keys(()) if key is None else key, request)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -313,7 +387,7 @@ class _DrawSeveral:
     count: int
 
     def __call__(self, state: State, keys: Any, request: Request) -> tuple[State, list[Any]]:
-        stack = jax.vmap(lambda key: fulfil(state, key, request))(keys((self.count,)))
+        stack = jax.vmap(lambda key: draw_batch(state, key, request))(keys((self.count,)))
         return state, [jax.tree.map(operator.itemgetter(i), stack) for i in range(self.count)]
 
 

@@ -3,10 +3,12 @@
 import math
 import warnings
 
-import jax
+import numpy as np
 
-from jaxreplay._src.episodes.state import State, counts_by_env
+from jaxreplay._src.contents.export import streams_of
+from jaxreplay._src.episodes.state import State
 from jaxreplay._src.host.keeper import Keeper
+from jaxreplay._src.host.signals import HeldSignals
 from jaxreplay._src.inspect.diagnosis import DiagnosisWarning, diagnose_newest
 
 # Most findings need several episode ends, but a run with long episodes should not wait for ever.
@@ -24,11 +26,13 @@ class Checkup:
         self._calls += calls
         if self._calls < self._due:
             return
-        with self._keeper.reading() as state:
+        # Ctrl-C within JAX's tracing can surface as another error, so it waits for this too.
+        with HeldSignals(), self._keeper.reading() as state:
             if self._calls < self._due:  # Another thread came first.
                 return
             if not _holds_enough(state):
-                self._due = 2 * self._calls
+                # Not a round number, which might always fall just on the episodes' ends.
+                self._due = 1.5 * self._calls + 7
                 return
             self._due = math.inf
             findings = diagnose_newest(state)
@@ -37,8 +41,7 @@ class Checkup:
 
 
 def _holds_enough(state: State) -> bool:
-    cursor, episodes = jax.device_get(counts_by_env(state))
-    steps = cursor.serial.max()
-    has_ends = state.holds_items or episodes.sum() - len(episodes) >= _EPISODE_ENDS
-    needed = _MIN_STEPS_PER_ENV if has_ends else _MAX_STEPS_PER_ENV
-    return bool(steps >= min(needed, state.rows.slots))
+    streams = streams_of(state)
+    has_ends = state.holds_items or np.maximum(streams.episodes - 1, 0).sum() >= _EPISODE_ENDS
+    needed = min(_MIN_STEPS_PER_ENV, state.capacity_per_env) if has_ends else _MAX_STEPS_PER_ENV
+    return bool(streams.written.max() >= needed)

@@ -90,7 +90,14 @@ class Keeper:
     @contextlib.contextmanager
     def reading(self) -> Iterator[State]:
         """The state with every write in it, for calls that leave it as it is."""
-        with self.lock, jax.core.eval_context(), self._surroundings(), jax.transfer_guard("allow"):
+        with (
+            self.lock,
+            # A signal's handler that wrote or drew now would consume the state under its reader.
+            HeldSignals(but_ctrl_c=True),
+            jax.core.eval_context(),
+            self._surroundings(),
+            jax.transfer_guard("allow"),
+        ):
             yield self.flush()
 
     def run(self, function: Function, *arguments: Any, keys: int = 0) -> Any:
@@ -156,7 +163,12 @@ class Keeper:
         self, call: "_Call", layout: Tape, state: State, tape: np.ndarray, leaves: Sequence[Any]
     ) -> Callable[..., Any]:
         """The program to run. A new one is compiled first, while Ctrl-C can still stop that."""
-        name = call, layout.formats, state.rows.slots, *(getattr(x, "shape", ()) for x in leaves)
+        name = (
+            call,
+            layout.formats,
+            state.capacity_per_env,
+            *(getattr(x, "shape", ()) for x in leaves),
+        )
         if name not in self._programs:
             if len(self._programs) == _MAX_REHEARSED:
                 self._programs.clear()

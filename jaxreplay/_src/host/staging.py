@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._src.episodes.state import State
-from jaxreplay._src.functions.write import Write, ending_write, step_write, steps_write, write
+from jaxreplay._src.episodes.state import State, check_takes_steps
+from jaxreplay._src.functions.in_place import Write, write
+from jaxreplay._src.functions.write import append_write, ending_write, step_write
 from jaxreplay._src.host.keeper import Keeper, traced_error
 from jaxreplay._src.host.tape import Format
 
@@ -29,13 +30,16 @@ class Staging:
         self._step_format = Format.of(step_write(step, self._all_envs))
         self._usual_length: int | None = None
 
-    def add(self, step: Any, mask: Any) -> None:
+    def add(self, step: Any, mask: Any, errors: Any) -> None:
+        if errors is not None:
+            mask = self._all_envs if mask is None else mask
+            return self.submit(append_write(self._keeper.state, step, mask, errors, timed=False))
         leaves, mask = self.schema.conform_leaves(step, mask, timed=False, copy=False)
         self.add_leaves(leaves, self._all_envs if mask is None else mask)
 
     def add_leaves(self, leaves: Sequence[Any], mask: Any) -> None:
         """`add`, for the leaves of a step that have the stored shapes and dtypes."""
-        self._keeper.state.check_takes_steps()
+        check_takes_steps(self._keeper.state)
         form = self._step_format
         if form and (arrays := _on_host(leaves, mask)):
             self._keeper.stage(form, form.pack(arrays))
@@ -44,23 +48,27 @@ class Staging:
             leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
             self._run(step_write(self.schema.treedef.unflatten(leaves), mask.copy()))
 
-    def extend(self, steps: Any, mask: Any) -> int:
+    def extend(self, steps: Any, mask: Any, errors: Any) -> int:
         """Gives the length of the time axis."""
-        checked = steps_write(self._keeper.state, steps, mask)
-        steps, mask = checked.arguments
-        leaves, form = jax.tree.leaves(steps), self._step_format
-        length = len(leaves[0])
-        mask = np.ones((length, *self._all_envs.shape), bool) if mask is None else mask
-        checked = checked._replace(arguments=(steps, mask))
-        if not form or length > _MAX_WAITING_STEPS or not (arrays := _on_host(leaves, mask)):
+        checked = append_write(self._keeper.state, steps, mask, errors, timed=True)
+        steps, mask, errors = checked.arguments
+        axes = self.schema.leading_axes(steps)
+        length, mask = axes[0], np.ones(axes, bool) if mask is None else mask
+        checked = checked._replace(arguments=(steps, mask, errors))
+        form = Format.of(checked) if 0 < length <= _MAX_WAITING_STEPS else None
+        if not form or not (
+            arrays := _on_host(jax.tree.leaves(steps), *jax.tree.leaves((mask, errors)))
+        ):
             self._run(checked)
             return length
         # A format compiles anew for each length, so only the first length gets one of its own.
+        # Other blocks wait as single steps.
         self._usual_length = self._usual_length or length
         if length == self._usual_length:
-            self.submit(checked)
+            self._keeper.stage(form, form.pack(arrays))
         else:
-            self._keeper.stage(form, *map(form.pack, zip(*arrays, strict=True)))
+            single = form.of_one_step()
+            self._keeper.stage(single, *map(single.pack, zip(*arrays, strict=True)))
         return length
 
     def end_episode(self, mask: Any) -> None:

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay._src.episodes.state import State
-from jaxreplay._src.functions.write import Write, write
+from jaxreplay._src.functions.in_place import Write, write
 
 _WORD = 4  # bytes; every array of a record starts at a multiple
 _HEADER_WORDS = 3
@@ -57,6 +57,13 @@ class Format:
         leaves, treedef = jax.tree.flatten(checked.arguments)
         types = tuple((np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves)
         return _format(checked.update, checked.env_axis, types, treedef)
+
+    def of_one_step(self) -> "Format":
+        """From the format of an `extend`, that of one `add` of the same kind."""
+        types = tuple((field.shape[1:], field.dtype) for field in self.fields)
+        single = _format(self._like.update, 0, types, self._treedef)
+        assert single is not None
+        return single
 
     def pack(self, arrays: Sequence[Any]) -> bytes:
         """The record of a write whose arguments have these leaves."""
@@ -150,7 +157,7 @@ class Tape:
                 carry,
             )
 
-        # A loop for each format, since JAX 0.10 copies the state around a `lax.switch`.
+        # JAX 0.10: it copies the state around a `lax.switch`, so each format has a loop instead.
         def replay_runs(carry: _Carry) -> _Carry:
             return functools.reduce(replay_run, self.formats, carry)
 

@@ -1,6 +1,7 @@
 """Which dtype conversions happen on the way in: the harmless ones, and no others."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -22,10 +23,17 @@ class _Scalar(np.ndarray):
 
 
 def as_array(name: str, value: Any) -> Any:
+    """A JAX array as it is, and anything else as a new NumPy array of numbers."""
     if isinstance(value, jax.Array):
         return value
     if value is None:
         raise ValueError(f"{name} is missing: it must be a number or an array, got None.")
+    if isinstance(value, Mapping):
+        raise TypeError(
+            f"{name} must be one number or array, got a dict with the keys {list(value)!s:.60}. "
+            "With a value per agent, stack them, as in jnp.stack(list(values.values()), axis=-1). "
+            "Keep the parts of a reward in extras."
+        )
     try:
         # A copy, since JAX reads host memory after the call returns, and envs reuse their arrays.
         array = np.array(value)

@@ -11,7 +11,7 @@ from jax.tree_util import keystr, tree_leaves_with_path
 
 from jaxreplay._src.base.arguments import check_type, positive_int
 from jaxreplay._src.base.pytrees import PyTree, store
-from jaxreplay._src.inputs.casting import as_array, cast
+from jaxreplay._src.inputs.casting import as_array, cast, is_real
 from jaxreplay._src.inputs.step import Step
 
 _STEP_REMEDY = "Build it with jaxreplay.Step(obs, action, reward, next_obs, terminated, truncated)."
@@ -20,6 +20,8 @@ _NUMERIC_FIELDS = ("reward", "terminated", "truncated")
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
+    """The structure, shapes and dtypes of one step or item, and the number of envs."""
+
     treedef: Any
     leaves: tuple[jax.ShapeDtypeStruct, ...]
     num_envs: int | None
@@ -44,13 +46,15 @@ class Schema:
         arrays = {
             name: _describe(f"example.{name}", getattr(example, name)) for name in _NUMERIC_FIELDS
         }
-        for name in ("terminated", "truncated"):
-            if arrays[name].shape:
+        allowed = {"terminated": [(), arrays["reward"].shape], "truncated": [()]}
+        for name, shapes in allowed.items():
+            if arrays[name].shape not in shapes:
                 raise ValueError(
                     f"example.{name} must be a scalar, got shape {arrays[name].shape}. The example "
-                    "is one step of one env, with no batch axis; per-agent flags go in extras."
+                    "is one step of one env, with no batch axis. With several agents, terminated "
+                    "may have a flag for each, in the shape of reward; truncated is one for all."
                 )
-            arrays[name] = jax.ShapeDtypeStruct((), jnp.bool_)
+            arrays[name] = jax.ShapeDtypeStruct(arrays[name].shape, jnp.bool_)
         if not jnp.issubdtype(arrays["reward"].dtype, jnp.floating):
             arrays["reward"] = jax.ShapeDtypeStruct(arrays["reward"].shape, jnp.result_type(float))
         step = _describe_example(dataclasses.replace(example, **arrays))
@@ -66,6 +70,11 @@ class Schema:
     def example(self) -> Any:
         """The shape and dtype of each leaf of one step or item."""
         return self.treedef.unflatten(self.leaves)
+
+    @property
+    def has_agents(self) -> bool:
+        """Whether `terminated` has a flag per agent."""
+        return not self.holds_items and bool(self.example.terminated.shape)
 
     @property
     def signature(self) -> str:
@@ -88,6 +97,7 @@ class Schema:
     def conform_leaves(
         self, steps: Any, mask: Any, *, timed: bool, copy: bool = True
     ) -> tuple[list[Any], Any]:
+        """`conform`, giving the leaves. Steps that are `timed` lead with a time axis."""
         name = ("item" if self.holds_items else "step") + "s" * timed
         if not self.holds_items:
             check_type(name, steps, Step, _STEP_REMEDY)
@@ -107,6 +117,11 @@ class Schema:
             any_number = path[1:] in _NUMERIC_FIELDS and not self.holds_items
             values[i] = cast(name + path, array, leaf.dtype, mask, any_number=any_number)
         return values, mask
+
+    def leading_axes(self, steps: Any) -> tuple[int, ...]:
+        """The sizes of the time and env axes of `steps` that conform."""
+        leaf = jax.tree.leaves(steps)[0]
+        return leaf.shape[: leaf.ndim - self.leaves[0].ndim]
 
     def conform_extras(
         self, extras: PyTree, mask: Any, shape: tuple[int, ...]
@@ -129,11 +144,20 @@ class Schema:
             given[path] = cast(f"extras{path}", array, stored[path].dtype, mask)
         return [given.get(path) for path in stored], mask
 
+    def conform_rewards(self, rewards: Any, mask: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
+        """`conform` for new rewards of the transitions of an index with this `shape`."""
+        stored, axes = self.example.reward, index_axes(shape)
+        rewards, mask = (
+            _with_shape("rewards", rewards, axes, stored.shape),
+            conform_mask(mask, axes),
+        )
+        return cast("rewards", rewards, stored.dtype, mask, any_number=True), mask
+
     def _time(self, name: str, values: list[Any]) -> int:
         """The length of the time axis, by a leaf whose shape is hard to get wrong."""
-        position = 0 if self.holds_items else self._paths.index(".terminated")
-        name, shape = name + self._paths[position], self.leaves[position].shape
-        came = as_array(name, values[position]).shape
+        number = 0 if self.holds_items else self._paths.index(".truncated")
+        name, shape = name + self._paths[number], self.leaves[number].shape
+        came = as_array(name, values[number]).shape
         if len(came) != 1 + len(self.axes) + len(shape):
             axes = ", ".join(["time", *self.axes, *map(str, shape)])
             raise ValueError(
@@ -164,6 +188,7 @@ class Schema:
 
 
 def index_axes(shape: tuple[int, ...]) -> dict[str, int]:
+    """Names the leading axes of a write through an index, for messages."""
     return {f"index.shape[{axis}]": size for axis, size in enumerate(shape)}
 
 
@@ -171,6 +196,19 @@ def conform_mask(mask: Any, axes: dict[str, int]) -> Any:
     if mask is None:
         return None
     return cast("mask", _with_shape("mask", mask, axes, ()), np.dtype(bool), any_number=True)
+
+
+def conform_errors(errors: Any, shape: tuple[int, ...], shape_of: str) -> Any:
+    """Checks and copies the errors that priorities are set from."""
+    errors = as_array("errors", errors)
+    if errors.shape != shape:
+        raise ValueError(
+            f"errors must have the shape of {shape_of}, {shape}, got {errors.shape}. Reduce them "
+            "to one number for each transition."
+        )
+    if not is_real(errors.dtype):
+        raise TypeError(f"errors must be real numbers, got {errors.dtype}.")
+    return np.asarray(errors, np.float32) if isinstance(errors, np.ndarray) else errors
 
 
 def summary(tree: PyTree) -> str:

@@ -9,9 +9,10 @@ from jaxreplay._src.base.lending import takes_buffer
 from jaxreplay._src.base.pytrees import settings
 from jaxreplay._src.episodes.index import Index, check_index
 from jaxreplay._src.episodes.reader import Reader
-from jaxreplay._src.episodes.state import State, check_state
-from jaxreplay._src.functions.sample import get
-from jaxreplay._src.inputs.step import Step, step_fields
+from jaxreplay._src.episodes.state import State, check_has_episodes
+from jaxreplay._src.functions.calls import check_state
+from jaxreplay._src.functions.read import get
+from jaxreplay._src.inputs.step import Step, is_terminal, step_fields
 from jaxreplay._src.inspect.scanning import scan
 from jaxreplay._src.views.base import CustomBatch, View
 
@@ -24,7 +25,7 @@ class Outline(View[CustomBatch]):
         step = reader.step()
         return {
             "reward": step.reward,
-            "terminated": step.terminated,
+            "terminated": is_terminal(step),
             "finished": reader.finished,
             "elapsed": reader.elapsed,
             "before": reader.steps_before,
@@ -48,7 +49,7 @@ def episode_table(state: State) -> dict[str, np.ndarray]:
     ([2.0], ['terminated'])
     """
     check_state(state)
-    state.check_has_episodes()
+    check_has_episodes(state)
     steps = scan(state, Outline())
     first, last = np.flatnonzero(steps["before"] == 0), steps["after"] == 0
     table = {
@@ -72,8 +73,7 @@ def read_episode(state: State, index: Index) -> Step:
     check_index(index)
     if index.shape:
         raise ValueError(
-            f"index must name one transition, got shape {index.shape}. Pick one with "
-            "jax.tree.map(lambda leaf: leaf[0], index)."
+            f"index must name one transition, got shape {index.shape}. Pick one, as in index[0]."
         )
     here = jax.device_get(get(state, index, Outline()))
     if not here.valid:

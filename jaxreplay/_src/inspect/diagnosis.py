@@ -2,24 +2,23 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
-import jax
 import numpy as np
 
 from jaxreplay._src.base.lending import takes_buffer
+from jaxreplay._src.contents.export import streams_of
 from jaxreplay._src.episodes.index import Index
-from jaxreplay._src.episodes.state import State, check_state, counts_by_env
+from jaxreplay._src.episodes.state import State
+from jaxreplay._src.functions.calls import check_state
+from jaxreplay._src.inspect.reset_observations import ends_at_reset
 from jaxreplay._src.inspect.scanning import scan, step_bytes
-from jaxreplay._src.inspect.symptoms import ItemSymptoms, StepSymptoms
+from jaxreplay._src.inspect.symptoms import ItemSymptoms, Steps, StepSymptoms
 
 Kind = Literal["reset_observations", "cut_episodes", "not_finite", "short_episodes"]
-Steps = dict[str, Any]
-"""A column for each symptom, and a row for each transition."""
 
 _SAMPLE_STEPS, _SAMPLE_BYTES, _SAMPLE_STEPS_PER_ENV = 2**15, 2**28, 2**13
 _MIN_EPISODES = 8
-_TOO_UNLIKELY = 1e-4
 
 
 class DiagnosisWarning(UserWarning):
@@ -70,16 +69,19 @@ def diagnose(state: State) -> list[Finding]:
 
 
 def diagnose_newest(state: State) -> list[Finding]:
-    """`diagnose` on the newest steps of the first envs, in a time that capacity does not affect."""
-    steps = max(min(_SAMPLE_STEPS, _SAMPLE_BYTES // step_bytes(state)), 1)
-    newest = min(steps, _SAMPLE_STEPS_PER_ENV, state.rows.slots)
-    return _findings(state, envs=steps // newest, newest=newest)
+    """`diagnose` on the newest steps of some envs, in a time that capacity does not affect."""
+    budget = max(min(_SAMPLE_STEPS, _SAMPLE_BYTES // step_bytes(state)), 1)
+    counts = np.minimum(streams_of(state).steps, min(budget, _SAMPLE_STEPS_PER_ENV))
+    # Long runs of a few envs hold more whole episodes than short runs of all.
+    spacing = max(-(-counts.sum() // budget), 1)
+    filled = np.flatnonzero(counts)
+    return _findings(state, counts * np.isin(np.arange(len(counts)), filled[::spacing]))
 
 
-def _findings(state: State, **part: int) -> list[Finding]:
+def _findings(state: State, counts: np.ndarray | None = None) -> list[Finding]:
     if state.holds_items:
-        return list(_not_finite(scan(state, ItemSymptoms(), **part)))
-    steps = scan(state, StepSymptoms(), **part)
+        return list(_not_finite(scan(state, ItemSymptoms(), counts)))
+    steps = scan(state, StepSymptoms(), counts)
     return [
         *_reset_observations(steps),
         *_cut_episodes(state, steps),
@@ -89,65 +91,28 @@ def _findings(state: State, **part: int) -> list[Finding]:
 
 
 def _finding(kind: Kind, steps: Steps, rows: np.ndarray, cause: str, remedy: str) -> Finding:
-    example = jax.tree.map(lambda column: column[rows[0]], steps["index"])
+    example = steps["index"][rows[0]]
     return Finding(kind, len(rows), example, cause, remedy)
 
 
 def _reset_observations(steps: Steps) -> Iterator[Finding]:
-    """Episodes that end where the next one starts, more often than chance or continuity explain."""
-    last = np.flatnonzero(steps["is_last"][:-1] & (np.diff(steps["env"]) == 0))
-    if not len(last):
-        return
-    arrivals, starts = steps["next_obs_hash"], steps["obs_hash"][last + 1]
-    # An episode that came by that observation before may well end there, as in a grid world.
-    ending = np.minimum(np.searchsorted(last, np.arange(len(arrivals))), len(last) - 1)
-    in_episode = (steps["env"] == steps["env"][last][ending]) & (
-        np.arange(len(ending)) < last[ending]
-    )
-    came_by = np.isin(np.arange(len(last)), ending[in_episode & (arrivals == starts[ending])])
-    # The chance that any step arrives at any episode's first observation.
-    ordered = np.sort(arrivals)
-    visits = np.searchsorted(ordered, starts, "right") - np.searchsorted(ordered, starts, "left")
-    chance = visits.mean() / len(arrivals)
-
-    found = []
-    # Code often handles only one of the two endings rightly.
-    for terminated in (False, True):
-        telling = ~came_by & (steps["terminated"][last] == terminated)
-        rows = last[telling & (arrivals[last] == starts)]
-        is_usual = len(rows) >= 0.9 * telling.sum() and chance ** len(rows) < _TOO_UNLIKELY
-        if is_usual and not _goes_on(steps, rows):
-            found.append(rows)
-    if found:
+    if len(rows := ends_at_reset(steps)):
         yield _finding(
             "reset_observations",
             steps,
-            np.sort(np.concatenate(found)),
-            "An episode's last observation is the next one's first, nearly every time. Usually the "
-            "observation after an automatic reset was stored as next_obs, or the filler step that "
-            "returns it was stored.",
+            rows,
+            "An episode's last observation is the next one's first, nearly every time. Unless the "
+            "env really goes on after its flags, the observation after an automatic reset was "
+            "stored as next_obs, or the filler step that returns it was stored.",
             'Store the final observation, such as info["final_obs"], and mask out filler steps; '
-            "jaxreplay's Recorder and adapters do both.",
+            "jaxreplay's Recorder and adapters do both. Where the env goes on, use end_episode.",
         )
 
 
-def _goes_on(steps: Steps, last: np.ndarray) -> bool:
-    """Whether observations change smoothly across these ends, as when a flag resets nothing."""
-    change, long_change = (
-        steps[name][np.isfinite(steps[name])] for name in ("change", "long_change")
-    )
-    if not len(change):
-        return False
-    usual = np.median(change)
-    is_smooth = not len(long_change) or usual < np.median(long_change) / 2
-    jump = max(np.median(steps["change"][rows]) for rows in (last, last + 1))
-    return bool(is_smooth and jump <= 1.5 * usual)
-
-
 def _cut_episodes(state: State, steps: Steps) -> Iterator[Finding]:
-    cursor = jax.device_get(counts_by_env(state)[0])
-    rows = np.flatnonzero(steps["is_last"] & ~steps["terminated"] & (steps["elapsed"] == 0))
-    is_usual = cursor.unflagged_resets.sum(dtype=float) > cursor.serial.sum(dtype=float) / 2
+    streams = streams_of(state)
+    rows = np.flatnonzero(steps["is_last"] & ~steps["is_flagged"] & (steps["elapsed"] == 0))
+    is_usual = streams.unflagged_resets.sum() > streams.written.sum() / 2
     if is_usual and len(rows) >= _MIN_EPISODES:
         yield _finding(
             "cut_episodes",
@@ -179,7 +144,7 @@ def _short_episodes(state: State, steps: Steps) -> Iterator[Finding]:
         return
     mean = len(steps["is_last"]) / len(last)
     # Each episode takes one observation more than it has steps.
-    lost = 1 - state.observations.slots / (1 + 1 / mean) / state.rows.slots
+    lost = 1 - state.observations_per_env / (1 + 1 / mean) / state.capacity_per_env
     if mean < declared / 2 and lost > 0.01:
         yield _finding(
             "short_episodes",

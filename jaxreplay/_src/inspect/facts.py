@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._src.base.pytrees import PyTree, is_concrete
-from jaxreplay._src.episodes.state import State, counts_by_env
+from jaxreplay._src.episodes.state import State, counts_by_env, readable
 
 ANOMALIES = {
     "unflagged_resets": "An obs was not the previous next_obs, and no flag was set, so the episode "
@@ -44,9 +44,9 @@ def counts_of(state: State) -> Counts | str:
     eagerly = (
         jax.ensure_compile_time_eval() if jax.sharding.get_abstract_mesh().empty else nullcontext()
     )
-    with state.readable() as readable, eagerly:
-        cursor, episodes = jax.device_get(counts_by_env(readable))
-        early_evictions = np.array(readable.early_evictions if state.evicts_early else 0)
+    with readable(state) as state, eagerly:
+        cursor, episodes = jax.device_get(counts_by_env(state))
+        early_evictions = np.array(state.early_evictions if state.evicts_early else 0)
     totals = {"size": cursor.size.sum(-1)}
     if not state.holds_items:
         totals |= {

@@ -46,7 +46,7 @@ def state_html(state: State, title: str = "State") -> str:
     return _page(
         title,
         f"{stack}{held}; {facts}; {_size(state.nbytes)}",
-        _fill_bars(counts, state.rows.slots),
+        _fill_bars(counts, state.capacity_per_env),
         _leaf_table(state, copies=math.prod(state.stack_shape)),
         _table(["Anomaly", "Count", "What it usually means"], anomalies) if anomalies else "",
         _findings_table(state),
@@ -81,9 +81,9 @@ def _leaves(fields: dict[str, PyTree]) -> Iterator[tuple[str, Any]]:
 def _leaf_table(state: State, copies: int) -> str:
     envs, rows = copies * (state.num_envs or 1), []
     for name, tree in stored_fields(state).items():
-        slots = envs * (state.observations if name == "obs" else state.rows).slots
+        count = envs * (state.observations_per_env if name == "obs" else state.capacity_per_env)
         rows += [
-            (path, _type(leaf), slots * leaf.size * leaf.dtype.itemsize)
+            (path, _type(leaf), count * leaf.size * leaf.dtype.itemsize)
             for path, leaf in _leaves({name: tree})
         ]
     if isinstance(jax.tree.leaves(state)[0], jax.Array | np.ndarray):
@@ -91,19 +91,19 @@ def _leaf_table(state: State, copies: int) -> str:
     return _table(["Leaf", "Type", "Memory"], [(*row[:2], _size(row[2])) for row in rows])
 
 
-def _fill_bars(counts: Counts, slots: int) -> str:
+def _fill_bars(counts: Counts, capacity: int) -> str:
     """A bar for each env, or with very many for each group of them."""
     fill = counts.fill.ravel()
     groups = np.array_split(fill, min(len(fill), _MAX_BARS))
     bars = "".join(
-        f'<div title="{span(group)} of {slots}" style="flex:1;background:linear-gradient(to top,'
-        f'#1f77b4 {100 * group.mean() / slots:.1f}%,#8883 0)"></div>'
+        f'<div title="{span(group)} of {capacity}" style="flex:1;background:linear-gradient(to top,'
+        f'#1f77b4 {100 * group.mean() / capacity:.1f}%,#8883 0)"></div>'
         for group in groups
     )
     width = min(24 * len(groups), 512)
     return (
         f'<div style="display:flex;gap:1px;height:32px;max-width:{width}px">{bars}</div>'
-        f"<small>Fill of each env: {span(fill)} of {slots}</small>"
+        f"<small>Fill of each env: {span(fill)} of {capacity}</small>"
     )
 
 

@@ -9,12 +9,14 @@ from jax import Array
 from jaxreplay._src.base.lending import takes_buffer
 from jaxreplay._src.base.optional import require
 from jaxreplay._src.base.pytrees import settings, static
+from jaxreplay._src.contents.export import streams_of
 from jaxreplay._src.draws.starts import Starts
-from jaxreplay._src.episodes.index import Index, locate
+from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.reader import Reader
-from jaxreplay._src.episodes.state import State, check_state
+from jaxreplay._src.episodes.state import State, check_has_episodes
+from jaxreplay._src.functions.calls import check_state
+from jaxreplay._src.functions.read import get, locate
 from jaxreplay._src.functions.relabel import relabel
-from jaxreplay._src.functions.sample import get
 from jaxreplay._src.goals.hindsight import Hindsight
 from jaxreplay._src.inspect.browsing import Outline, episode_table, read_episode
 from jaxreplay._src.views.base import CustomBatch, View
@@ -29,7 +31,7 @@ _ENDINGS = {"terminated": "tab:red", "truncated": "tab:blue", "open": "tab:gray"
 def ring(state: State, ax: Any = None) -> Any:
     """Each env's slots, coloured by episode, with a black line where the next step goes."""
     grid = _Grid(state)
-    state.check_has_episodes()
+    check_has_episodes(state)
     batch = jax.device_get(get(state, grid.index, Outline()))
     last_serial = batch.index.serial + batch.data["after"].astype(np.uint32)
     number = np.stack([np.unique(row, return_inverse=True)[1] for row in last_serial])
@@ -146,9 +148,9 @@ class _Grid:
 
     def __init__(self, state: State) -> None:
         check_state(state)
-        self._slots, cursor = state.rows.slots, jax.device_get(state.cursor)
+        self._slots, streams = state.capacity_per_env, streams_of(state)
         self.envs = np.arange(0, state.envs, -(-state.envs // _MAX_ENVS))
-        self._newest = cursor.row_slot[self.envs]
+        self._newest = streams.rotation[self.envs]
         # A buffer's first step goes to slot 1, which is drawn leftmost.
         slot = np.linspace(1, self._slots, min(self._slots, _MAX_SLOTS)).astype(int)
         ago = (self._newest[:, None] - slot) % self._slots

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._src.episodes.index import locate
-from jaxreplay._src.episodes.state import State, counts_by_env
-from jaxreplay._src.functions.sample import get
+from jaxreplay._src.contents.export import streams_of
+from jaxreplay._src.episodes.state import State
+from jaxreplay._src.functions.read import get, locate
 from jaxreplay._src.views.base import CustomBatch, View
 
 _BLOCK_STEPS, _BLOCK_BYTES = 2**16, 2**23
@@ -17,28 +17,24 @@ def step_bytes(state: State) -> int:
     return max(sum(leaf.size * leaf.dtype.itemsize for leaf in state.schema.leaves), 1)
 
 
-def scan(
-    state: State, view: View[CustomBatch], envs: int | None = None, newest: int | None = None
-) -> dict[str, Any]:
+def scan(state: State, view: View[CustomBatch], counts: np.ndarray | None = None) -> dict[str, Any]:
     """What `view` reads around each held transition, env by env and oldest first.
 
     Args:
         view: Reads a dict of a few numbers per transition.
-        envs, newest: Read only the `newest` transitions of the first `envs`.
+        counts: Reads only so many of each env's newest transitions.
 
     Returns:
         That dict of NumPy arrays, with each transition's `env`, `position` and `index` added.
     """
-    sizes = np.asarray(counts_by_env(state)[0].size)[:envs]
-    counts = np.minimum(sizes, newest or state.capacity)
-    ends = counts.cumsum()
-    most = len(sizes) * min(state.rows.slots, newest or state.capacity)
-    block = min(most, _BLOCK_STEPS, max(_BLOCK_BYTES // step_bytes(state), 1))
+    sizes = streams_of(state).steps
+    stops = (sizes if counts is None else counts).cumsum()
+    size = min(state.capacity, _BLOCK_STEPS, max(_BLOCK_BYTES // step_bytes(state), 1))
     blocks = []
-    for start in range(0, max(ends[-1], 1), block):
-        entry = np.arange(start, start + block)
-        env = np.minimum(np.searchsorted(ends, entry, side="right"), len(ends) - 1)
-        position = entry - ends[env] + sizes[env]
+    for start in range(0, max(stops[-1], 1), size):
+        entry = np.arange(start, start + size)
+        env = np.minimum(np.searchsorted(stops, entry, side="right"), len(stops) - 1)
+        position = entry - stops[env] + sizes[env]
         batch = jax.device_get(get(state, locate(state, position, env), view))
         columns = batch.data | {"env": env, "position": position, "index": batch.index}
         blocks.append(jax.tree.map(lambda x, held=batch.valid: x[held], columns))

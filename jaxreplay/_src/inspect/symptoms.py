@@ -7,10 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import keystr
 
+from jaxreplay._src.base.bits import as_bits, is_key
 from jaxreplay._src.base.pytrees import PyTree, settings
 from jaxreplay._src.episodes.reader import Reader
-from jaxreplay._src.storage.packing import as_bits, is_key
+from jaxreplay._src.inputs.step import is_terminal
 from jaxreplay._src.views.base import CustomBatch, View
+
+Steps = dict[str, Any]
+"""An array for each symptom, with an entry for each transition."""
 
 _MANY_STEPS = 16
 
@@ -27,8 +31,9 @@ class StepSymptoms(View[CustomBatch]):
         step, later = reader.step(), reader.later(_MANY_STEPS)
         return {
             "not_finite": _not_finite("step", step),
-            "terminated": step.terminated,
+            "terminated": is_terminal(step),
             "is_last": reader.finished & (reader.steps_after == 0),
+            "is_flagged": reader.is_flagged(),
             "elapsed": reader.elapsed,
             "obs_hash": _hash(step.obs),
             "next_obs_hash": _hash(step.next_obs),

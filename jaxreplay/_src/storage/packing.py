@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxreplay._src.base.bits import bits_dtype, reinterpret
 from jaxreplay._src.base.pytrees import PyTree
 
 # A larger leaf fills its cache lines alone, and gets a column of its own.
@@ -19,6 +20,7 @@ _MAX_SHARED_BYTES = 512
 class _Column(NamedTuple):
     dtype: Any
     leaves: list[int]
+    """The numbers of the leaves that lie side by side in it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +38,14 @@ class Packing:
     @functools.cached_property
     def _columns(self) -> list[_Column]:
         groups = defaultdict(list)
-        for position, leaf in enumerate(self.leaves):
+        for number, leaf in enumerate(self.leaves):
             is_large = leaf.size * leaf.dtype.itemsize > _MAX_SHARED_BYTES
-            groups[_bits_dtype(leaf.dtype), position if is_large else None].append(position)
+            groups[bits_dtype(leaf.dtype), number if is_large else None].append(number)
         columns = []
-        for (bits, _), positions in groups.items():
+        for (bits, _), numbers in groups.items():
             # A bit-cast costs a pass over the data, which plain float32 can do without.
-            is_float32 = all(self.leaves[i].dtype == jnp.float32 for i in positions)
-            columns.append(_Column(jnp.dtype(jnp.float32) if is_float32 else bits, positions))
+            is_float32 = all(self.leaves[i].dtype == jnp.float32 for i in numbers)
+            columns.append(_Column(jnp.dtype(jnp.float32) if is_float32 else bits, numbers))
         return columns
 
     def zeros(self, shape: tuple[int, ...]) -> tuple[Array, ...]:
@@ -58,66 +60,32 @@ class Packing:
         values = jax.tree.leaves(items)
         return tuple(
             jnp.hstack(
-                [_reinterpret(values[i], dtype).reshape(count, self.leaves[i].size) for i in leaves]
+                [reinterpret(values[i], dtype).reshape(count, self.leaves[i].size) for i in leaves]
             )
             for dtype, leaves in self._columns
         )
 
     def unpack(self, columns: Sequence[Array]) -> PyTree:
         values = {}
-        for column, (_, positions) in zip(columns, self._columns, strict=True):
+        for column, (_, numbers) in zip(columns, self._columns, strict=True):
             start = 0
-            for position in positions:
-                leaf = self.leaves[position]
-                flat = _reinterpret(column[..., start : start + leaf.size], leaf.dtype)
-                values[position] = flat.reshape(column.shape[:-1] + leaf.shape)
+            for number in numbers:
+                leaf = self.leaves[number]
+                flat = reinterpret(column[..., start : start + leaf.size], leaf.dtype)
+                values[number] = flat.reshape(column.shape[:-1] + leaf.shape)
                 start += leaf.size
         return self.treedef.unflatten(values[i] for i in range(len(values)))
 
-    def pack_leaf(self, position: int, values: Array, count: int) -> tuple[int, int, Array]:
+    def pack_leaf(self, number: int, values: Array, count: int) -> tuple[int, int, Array]:
         """The column of one leaf, where it starts there, and its `[count, size]` words."""
-        column = next(i for i, c in enumerate(self._columns) if position in c.leaves)
+        column = next(i for i, c in enumerate(self._columns) if number in c.leaves)
         dtype, leaves = self._columns[column]
-        start = sum(self.leaves[i].size for i in leaves if i < position)
-        return column, start, _reinterpret(values, dtype).reshape(count, self.leaves[position].size)
+        start = sum(self.leaves[i].size for i in leaves if i < number)
+        return column, start, reinterpret(values, dtype).reshape(count, self.leaves[number].size)
 
     def pack_first(self, leaf: Array) -> Array:
-        return _reinterpret(leaf, self._columns[0].dtype)
+        return reinterpret(leaf, self._columns[0].dtype)
 
     def unpack_first(self, word: Array) -> Array:
         """The first leaf, a scalar, from the first word of the first column."""
-        return _reinterpret(word, self.leaves[0].dtype)
-
-
-def as_bits(values: Array) -> Array:
-    """Real numbers, booleans and keys as unsigned integers; complex numbers as they are."""
-    if is_key(values.dtype):
-        return jax.random.key_data(values)
-    return _reinterpret(values, _bits_dtype(values.dtype))
-
-
-def from_bits(bits: Array, dtype: Any) -> Array:
-    return (
-        jax.random.wrap_key_data(bits, dtype=dtype) if is_key(dtype) else _reinterpret(bits, dtype)
-    )
-
-
-def is_key(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
-
-
-def _bits_dtype(dtype: Any) -> Any:
-    """Unsigned integers of the same width. XLA would widen a whole bfloat16 column to write it."""
-    if dtype == jnp.bool_:
-        return jnp.dtype(jnp.uint8)
-    if jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer):
-        return jnp.dtype(f"uint{jax.dtypes.itemsize_bits(dtype)}")
-    return dtype
-
-
-def _reinterpret(values: Array, dtype: Any) -> Array:
-    if values.dtype == dtype:
-        return values
-    if jnp.bool_ in (values.dtype, dtype):
-        return values.astype(dtype)
-    return lax.bitcast_convert_type(values, dtype)
+        return reinterpret(word, self.leaves[0].dtype)

@@ -1,13 +1,12 @@
 """A fixed number of slots for each env, each holding one pytree."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._src.base.gather import entry_of, gather, put, take
-from jaxreplay._src.base.pytrees import PyTree, record, static
+from jaxreplay._src.base.pytrees import PyTree, Replaceable, record, static
 from jaxreplay._src.storage.packing import Packing
 
 # Reads want an env's steps side by side. From this many envs on, it pays more that one add
@@ -18,7 +17,9 @@ _PADDED_MULTIPLE = 256
 
 
 @record
-class Ring:
+class Ring(Replaceable):
+    """Knows nothing of which slots are in use; the caller keeps track of the newest."""
+
     columns: tuple[Array, ...]
     """Each is `[envs * stride, width]`, or if time-major `[slots, envs, width]`.
 
@@ -31,7 +32,7 @@ class Ring:
     @classmethod
     def zeros(cls, item: PyTree, envs: int, slots: int) -> "Ring":
         ring = cls((), Packing.of(item), slots, time_major=envs >= _TIME_MAJOR_ENVS)
-        return dataclasses.replace(ring, columns=ring.packing.zeros(ring._shape(envs)))
+        return ring.replace(columns=ring.packing.zeros(ring._shape(envs)))
 
     @property
     def env_axis(self) -> int:
@@ -48,11 +49,11 @@ class Ring:
 
     def resized(self, slots: int, newest: Array) -> "Ring":
         """Another size of ring, whose last slots hold the items up to each env's `newest`."""
-        ring = dataclasses.replace(self, slots=slots)
+        ring = self.replace(slots=slots)
         env, slot = ring._grid(ring._shape(len(newest)))
         source = self.behind(take(newest, env), jnp.clip(slots - 1 - slot, 0, self.slots - 1))
         columns = tuple(take(column, *self._index(env, source)) for column in self.columns)
-        return dataclasses.replace(ring, columns=columns)
+        return ring.replace(columns=columns)
 
     def ahead(self, slot: Array, count: Array) -> Array:
         """The slot `count >= 0` places after `slot`."""
@@ -66,7 +67,7 @@ class Ring:
         return self.packing.unpack([take(c, *self._index(env, slot)) for c in self.columns])
 
     def read_prefetched(self, env: Array, slot: Array) -> PyTree:
-        """`read` for the random places of a batch."""
+        """`read` for the random slots of a batch."""
         return self.packing.unpack([gather(c, *self._index(env, slot)) for c in self.columns])
 
     def read_first(self, env: Array, slot: Array) -> Array:
@@ -78,41 +79,42 @@ class Ring:
         column, *others = self.columns
         leaf = function(self._grid(column.shape[:-1])[0], self.packing.unpack_first(column[..., 0]))
         column = column.at[..., 0].set(self.packing.pack_first(leaf))
-        return dataclasses.replace(self, columns=(column, *others))
+        return self.replace(columns=(column, *others))
 
     def write(self, slot: Array, items: PyTree, *, where: Array) -> "Ring":
         """Writes `items[..., env]` to `slot[..., env]`. The slots written must be distinct."""
         env = lax.broadcasted_iota(jnp.int32, slot.shape, slot.ndim - 1)
         packed = zip(self.columns, self.packing.pack(items, slot.size), strict=True)
         columns = tuple(put(old, self._index(env, slot), new, where=where) for old, new in packed)
-        return dataclasses.replace(self, columns=columns)
+        return self.replace(columns=columns)
 
     def overwrite(
-        self, env: Array, slot: Array, leaves: Sequence[Array | None], *, where: Array
+        self, env: Array, slot: Array, leaves: Sequence[Array | None], first: int, *, where: Array
     ) -> "Ring":
-        """Replaces the last `leaves` of the items there, except those that are None."""
+        """Replaces the leaves of the items there from number `first` on, but for those of None."""
         columns = list(self.columns)
-        for position, values in enumerate(leaves, len(self.packing.leaves) - len(leaves)):
+        for number, values in enumerate(leaves, first):
             if values is not None:
-                i, start, words = self.packing.pack_leaf(position, values, len(slot))
+                i, start, words = self.packing.pack_leaf(number, values, len(slot))
                 columns[i] = put(columns[i], (*self._index(env, slot), start), words, where=where)
-        return dataclasses.replace(self, columns=tuple(columns))
+        return self.replace(columns=tuple(columns))
 
     @property
     def _stride(self) -> int:
+        """How many entries of a column lie between the first slots of two envs."""
         return self.slots + (self.slots % _PADDED_MULTIPLE == 0)
 
     def _shape(self, envs: int) -> tuple[int, ...]:
         return (self.slots, envs) if self.time_major else (envs * self._stride,)
 
     def _grid(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        """The env and the slot of every place in a column."""
-        place = jnp.indices(shape, jnp.uint32)
-        env, slot = place[::-1] if self.time_major else jnp.divmod(place[0], self._stride)
+        """The env and the slot of every entry of a column."""
+        entry = jnp.indices(shape, jnp.uint32)
+        env, slot = entry[::-1] if self.time_major else jnp.divmod(entry[0], self._stride)
         return env.astype(jnp.int32), slot.astype(jnp.int32)
 
     def _index(self, env: Array, slot: Array) -> tuple[Array, ...]:
-        """In a stack of rings, `env` counts through the envs of them all."""
+        """The entry of a column for this slot. In a stack of rings, `env` counts through all."""
         shape = self.columns[0].shape[:-1]
         stack, envs = (
             shape[: -1 - self.time_major],

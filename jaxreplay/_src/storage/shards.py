@@ -12,9 +12,8 @@ from jax import Array, lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxreplay._src.base.arguments import check_type
+from jaxreplay._src.base.bits import as_bits, from_bits
 from jaxreplay._src.base.pytrees import PyTree, zero_unless
-from jaxreplay._src.priorities.sum_tree import SumTree
-from jaxreplay._src.storage.packing import as_bits, from_bits
 from jaxreplay._src.storage.ring import Ring
 
 T = TypeVar("T")
@@ -47,6 +46,7 @@ class Shards:
         return values if self.sharding is None else lax.pmax(values, self._names)
 
     def join(self, parts: T, axis: int = 0) -> T:
+        """The `parts` of all shards, end to end."""
         if self.sharding is None:
             return parts
         return lax.all_gather(parts, self._names, axis=axis, tiled=True)
@@ -74,12 +74,23 @@ class Shards:
         return jax.tree.map(
             lambda x, sharding: jax.make_array_from_callback(x.shape, sharding, x.__getitem__),
             store,
-            self._named(self._specs(store)),
+            jax.tree.broadcast(self._named(self._specs(store)), store),
         )
 
-    def read(self, function: Callable[..., T], store: PyTree, *shared: Any, axis: int | None) -> T:
-        """`function(store, *shared)`, joined along `axis`; with `None`, all shards must agree."""
+    def read(
+        self,
+        function: Callable[..., T],
+        store: PyTree,
+        *shared: Any,
+        axis: int | None,
+        split: tuple[Any, ...] = (),
+    ) -> T:
+        """`function(store, *shared, *split)` on each shard, with the results joined along `axis`.
+
+        Each shard gets its part of `split` along that axis. With no axis, all shards must agree.
+        """
         arguments = [(store, self._specs(store)), *((x, self._along(None)) for x in shared)]
+        arguments += [(x, self._along(axis)) for x in split]
         return self._map(function, arguments, self._along(axis))
 
     def write(
@@ -147,9 +158,9 @@ class Shards:
         def spec(part: Any) -> PartitionSpec:
             if isinstance(part, Ring):
                 return self._along(part.env_axis)
-            return self._along(0 if isinstance(part, SumTree) or part.ndim else None)
+            return self._along(0 if part.ndim else None)
 
-        return jax.tree.map(spec, store, is_leaf=lambda part: isinstance(part, Ring | SumTree))
+        return jax.tree.map(spec, store, is_leaf=lambda part: isinstance(part, Ring))
 
     def _named(self, specs: PyTree) -> PyTree:
         sharding: Any = self.sharding
@@ -174,7 +185,7 @@ def shards_for(sharding: Any, num_envs: int | None) -> Shards:
 
 
 @contextlib.contextmanager
-def readable(stack: T) -> Iterator[T]:
+def with_auto_axes(stack: T) -> Iterator[T]:
     """A stack of stores that is split over Explicit axes, as one that plain indexing can read."""
     sharding = getattr(jax.tree.leaves(stack)[0], "sharding", None)
     if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:

@@ -2,13 +2,14 @@
 
 import abc
 import dataclasses
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import jax
 from jax import Array
 
 from jaxreplay._src.base.arguments import check_pytree, check_type
-from jaxreplay._src.base.pytrees import PyTree, record, without_weak_type
+from jaxreplay._src.base.pytrees import PyTree, Replaceable, record, without_weak_type
+from jaxreplay._src.draws.eligibility import Eligibility
 from jaxreplay._src.draws.starts import Starts
 from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.reader import Reader
@@ -18,7 +19,7 @@ _LATER: Any = None
 
 
 @record
-class Batch:
+class Batch(Replaceable):
     """Rows read from a buffer. Every leaf leads with the batch axes.
 
     Attributes:
@@ -29,13 +30,14 @@ class Batch:
         valid: False where the row could not be filled. Such a row holds zeros.
         relabeled: Whether `relabel` gave the row a new goal.
         goal_index: The transition that gave that goal; it names nothing in other rows.
-        view: The view that read the row, which `relabel` reads it through again.
+        view: The view that read the row, which `relabel` reads it through again. To join batches
+            of different views, first drop it with `batch.replace(view=None)`.
     """
 
     _: dataclasses.KW_ONLY
     index: Index = _LATER
     weight: Array = _LATER
-    probability: Any = _LATER
+    probability: Array = _LATER
     valid: Array = _LATER
     relabeled: Array = _LATER
     goal_index: Index = _LATER
@@ -55,9 +57,18 @@ class CustomBatch(Batch):
 
 
 BatchT = TypeVar("BatchT", bound=Batch)
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # So a view of a user's own, which subclasses the bare `View`, gives a `CustomBatch`.
+    RowBatch = typing_extensions.TypeVar(
+        "RowBatch", bound=Batch, default=CustomBatch, covariant=True
+    )
+else:
+    RowBatch = TypeVar("RowBatch", bound=Batch, covariant=True)
 
 
-class View(abc.ABC, Generic[BatchT]):
+class View(abc.ABC, Generic[RowBatch]):
     """Reads one row of a batch. A view is a pytree of scalars, which may be traced.
 
     Attributes:
@@ -88,7 +99,12 @@ def check_view(view: View[Any]) -> None:
         )
 
 
+def eligibility_of(view: View[Any], newest: Any = None) -> Eligibility:
+    return Eligibility(view.starts, view.history, view.lookahead, newest)
+
+
 def read_row(view: View[BatchT], reader: Reader) -> BatchT:
+    """One row, without the fields of every batch."""
     row = view.read(reader)
     # The built-in views give batches with fields of their own.
     batch: Any = row if isinstance(row, Batch) else CustomBatch(row)

@@ -1,5 +1,6 @@
 """Runs of consecutive steps, and whole episodes."""
 
+import dataclasses
 from typing import Any, Literal
 
 import jax
@@ -7,7 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.base.arguments import one_of, positive_int
-from jaxreplay._src.base.pytrees import PyTree, record, settings, static, store, zero_unless
+from jaxreplay._src.base.pytrees import (
+    PyTree,
+    Replaceable,
+    record,
+    settings,
+    static,
+    store,
+    zero_unless,
+)
 from jaxreplay._src.draws.starts import Starts
 from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.reader import Reader
@@ -18,14 +27,8 @@ Boundary = Literal["pad", "inside", "cross"]
 
 
 @record
-class SequenceBatch(Batch):
-    """Rows of `Sequences`: the fields of `Step`, with a time axis after the batch axes.
-
-    Attributes:
-        mask: False for padding, which holds zeros.
-        is_first: Marks an episode's true first step.
-        step_index: The index of each step. That of padding names nothing.
-    """
+class Timesteps(Replaceable):
+    """The fields of a `SequenceBatch` that have a time axis, and no others."""
 
     obs: PyTree
     action: PyTree
@@ -37,6 +40,22 @@ class SequenceBatch(Batch):
     mask: Array
     is_first: Array
     step_index: Index
+
+
+@record
+class SequenceBatch(Batch, Timesteps):
+    """Rows of `Sequences`: the fields of `Step`, with a time axis after the batch axes.
+
+    Attributes:
+        mask: False for padding, which holds zeros.
+        is_first: Marks an episode's true first step.
+        step_index: The index of each step. That of padding names nothing.
+    """
+
+    @property
+    def timesteps(self) -> Timesteps:
+        """Just the fields with a time axis, so that `jax.tree.map` can swap or slice that axis."""
+        return Timesteps(*(getattr(self, field.name) for field in dataclasses.fields(Timesteps)))
 
 
 @record

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._src.base.arguments import fraction, integers, positive_int, scalar
+from jaxreplay._src.base.arguments import Scalar, fraction, integers, positive_int, scalar
 from jaxreplay._src.base.pytrees import (
     PyTree,
     is_concrete,
@@ -17,7 +17,7 @@ from jaxreplay._src.base.pytrees import (
 )
 from jaxreplay._src.episodes.reader import Reader
 from jaxreplay._src.views.base import Batch, View
-from jaxreplay._src.views.discounting import discounted_sum, powers
+from jaxreplay._src.views.discounting import DiscountNeedsGamma, discounted_sum, powers, while_alive
 from jaxreplay._src.views.frames import Padding, check_frames, read_frames
 
 
@@ -28,8 +28,11 @@ class TransitionBatch(Batch):
     Attributes:
         obs, action, extras: From the window's first step.
         reward: The discounted sum over the window; for `n_steps > 1` at least float32.
-        next_obs, terminated, truncated: From the window's last step.
-        discount: `gamma**steps * (1 - terminated)` in `reward`'s shape; `None` without `gamma`.
+        next_obs, truncated: From the window's last step.
+        terminated: Whether the window terminates. With a flag per agent, whether that agent does
+            at any of its steps, after which its rewards do not count.
+        discount: `gamma**steps * (1 - terminated)` in `reward`'s shape. Without `gamma`, using
+            it raises.
         steps: The window's length.
         next_action: The action taken at `next_obs`, or zeros.
         has_next_action: Whether there is one.
@@ -42,7 +45,7 @@ class TransitionBatch(Batch):
     terminated: Array
     truncated: Array
     extras: PyTree
-    discount: Any
+    discount: Array
     steps: Array
     next_action: PyTree
     has_next_action: Array
@@ -54,7 +57,7 @@ class Transitions(View[TransitionBatch]):
 
     Attributes:
         n_steps: The window's greatest length.
-        gamma: The discount factor, which may be traced. Without it `discount` is `None`, so that
+        gamma: The discount factor, which may be traced. Without it there is no `discount`, so that
             nothing trains undiscounted by accident.
         frame_stack: Gives every leaf of `obs` and `next_obs` an axis of that many frames, oldest
             first. A transition whose earlier frames were evicted is not drawn.
@@ -64,11 +67,11 @@ class Transitions(View[TransitionBatch]):
     """
 
     n_steps: int = static(default=1)
-    gamma: Any = None
+    gamma: Scalar | None = None
     frame_stack: int | None = static(default=None)
     padding: Padding = static(default="zeros")
     complete: bool = static(default=False)
-    horizon: Any = None
+    horizon: Scalar | None = None
 
     def __post_init__(self) -> None:
         store(self, n_steps=positive_int("n_steps", self.n_steps))
@@ -107,23 +110,28 @@ class Transitions(View[TransitionBatch]):
         steps: Any = 1 if self.n_steps == 1 else jnp.minimum(self._length, reader.steps_after + 1)
         has_next_action = steps <= reader.steps_after
         first, following = reader.step(0), reader.step(steps)
-        # Only an episode's last step has flags, and a read past it is clamped to it.
+        # The window's last step has flags only if it ends the episode. `following` is then clamped
+        # to that very step, which saves reading it.
         last = first if self.n_steps == 1 else zero_unless(~has_next_action, following)
-        reward, discount = first.reward, None
+        reward, terminated = first.reward, last.terminated
+        discount: Any = DiscountNeedsGamma()
         if self.gamma is not None:
             discounts = powers(self.gamma, self.n_steps, reward.dtype)
-            discount = jnp.broadcast_to(
-                jnp.where(last.terminated, 0, discounts[steps]), reward.shape
-            )
             if self.n_steps > 1:
-                rewards = reader.step(jnp.arange(self.n_steps, dtype=jnp.int32)).reward
+                offsets = jnp.arange(self.n_steps, dtype=jnp.int32)
+                window = reader.step(offsets)
+                rewards = window.reward
+                if terminated.ndim:  # An agent may terminate while the episode goes on.
+                    rewards = zero_unless(while_alive(window.terminated), rewards)
+                    terminated = zero_unless(offsets < steps, window.terminated).any(0)
                 reward = discounted_sum(rewards, discounts, steps)
+            discount = jnp.broadcast_to(jnp.where(terminated, 0, discounts[steps]), reward.shape)
         return TransitionBatch(
             obs=read_frames(reader, 0, self.frame_stack, self.padding),
             action=first.action,
             reward=reward,
             next_obs=read_frames(reader, steps, self.frame_stack, self.padding),
-            terminated=last.terminated,
+            terminated=terminated,
             truncated=last.truncated,
             extras=first.extras,
             discount=discount,

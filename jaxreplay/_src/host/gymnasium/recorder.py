@@ -10,8 +10,10 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from jaxreplay._src.base.pytrees import PyTree, is_concrete
+from jaxreplay._src.contents.layout import check_arrays
 from jaxreplay._src.episodes.index import Index
-from jaxreplay._src.episodes.state import State, check_state
+from jaxreplay._src.episodes.state import State, check_takes_steps
+from jaxreplay._src.functions.calls import check_state
 from jaxreplay._src.host.buffer import Buffer
 from jaxreplay._src.host.gymnasium.tracker import Tracker
 from jaxreplay._src.host.keeper import traced_error
@@ -132,8 +134,8 @@ def _check_fits(state: State, old: State) -> None:
             f"state must hold this env's steps, {summary(old.schema.example)}, got "
             f"{summary(state.schema.example)}. Use one with the same spaces and frame_axis."
         )
-    state.check_arrays()
-    state.check_takes_steps()
+    check_arrays(state)
+    check_takes_steps(state)
     if old.priorities and not state.priorities:
         raise ValueError(
             "This Recorder has priorities, but state has none, so they would stop working. "

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay._src.base.pytrees import is_concrete
+from jaxreplay._src.episodes.state import State
 
 
-def check_fits(planned: Any, beside: Any = None) -> None:
+def check_fits(planned: State, beside: State | None = None) -> None:
     """Raises `MemoryError` if the abstract state `planned` exceeds the memory that it would go to.
 
     Args:

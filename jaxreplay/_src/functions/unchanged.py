@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._src.base.devices import jit_on_state
 from jaxreplay._src.base.pytrees import select
-from jaxreplay._src.draws.eligibility import eligible
+from jaxreplay._src.draws.eligibility import Eligibility
 from jaxreplay._src.episodes.continuity import identical
-from jaxreplay._src.episodes.index import Place, map_index
+from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.reader import Reader
 from jaxreplay._src.episodes.state import State
+from jaxreplay._src.functions.calls import jit_on_state, map_index
 from jaxreplay._src.views.base import Batch, read_row
 from jaxreplay._src.views.sequences import SequenceBatch
 from jaxreplay._src.views.transitions import TransitionBatch
@@ -24,6 +24,8 @@ _ROUNDING = 1e-4
 def check_types(row: Batch, reread: Batch) -> None:
     """Compares shapes and dtypes, which is all that can be seen under `jit`."""
     for name, value in vars(row).items():
+        if name in Batch.__dataclass_fields__:
+            continue
         if jax.tree.map(_type_of, value) != jax.tree.map(_type_of, getattr(reread, name)):
             raise _changed(name)
 
@@ -42,29 +44,35 @@ def _differences(state: State, batch: TransitionBatch | SequenceBatch) -> dict[s
 
 
 def _row_differences(
-    state: State, place: Place, row: TransitionBatch | SequenceBatch
+    state: State, position: Position, row: TransitionBatch | SequenceBatch
 ) -> dict[str, Array]:
-    place = eligible(state, history=row.view.history).restrict(place)
-    reader = Reader(state, place)
+    position = Eligibility(history=row.view.history).among(state).restrict(position)
+    reader = Reader(state, position)
     stored = read_row(row.view, reader)
     # A window at the newest step grows with later writes.
     same_steps = row.steps == stored.steps if isinstance(row, TransitionBatch) else row.mask
-    comparable = same_steps & place.valid & ~row.relabeled
+    comparable = same_steps & position.valid & ~row.relabeled
 
-    def same(name: str, matches: Any) -> Array:
+    def differs(name: str, scale: Any = None) -> Array:
+        """In any bit, or with a `scale` by more than the rounding of values of that size."""
         given = getattr(row, name)
-        pairs = jax.tree.map(matches, given, select(comparable, getattr(stored, name), given))
-        return jnp.array(jax.tree.leaves(pairs), bool).all()
+        leaves = (
+            jax.tree.leaves(given),
+            jax.tree.leaves(select(comparable, getattr(stored, name), given)),
+        )
+        result = jnp.bool_(False)
+        for a, b in zip(*leaves, strict=True):
+            if scale is None:
+                result |= ~identical(a.ravel(), b.ravel())
+            else:
+                tolerance = _ROUNDING * jnp.nan_to_num(scale).astype(a.dtype)
+                result |= ~jnp.isclose(a, b, 0, tolerance, equal_nan=True).all()
+        return result
 
     terms = reader.step(jnp.arange(row.view.span, dtype=jnp.int32)).reward
-    tolerance = _ROUNDING * jnp.abs(terms).max(initial=0).astype(row.reward.dtype)
-    return {
-        "reward": ~same("reward", lambda a, b: ~(jnp.abs(a - b) > tolerance).any()),
-        **{
-            name: ~same(name, lambda a, b: identical(a.ravel(), b.ravel()))
-            for name in ("obs", "action", "next_obs")
-        },
-    }
+    scales = {"reward": jnp.abs(terms).max(initial=0), "discount": 1.0}
+    names = ("obs", "action", "reward", "next_obs", "terminated", "discount")
+    return {name: differs(name, scales.get(name)) for name in names if hasattr(row, name)}
 
 
 def _type_of(leaf: Array) -> tuple[Any, ...]:

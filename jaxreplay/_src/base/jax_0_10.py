@@ -1,0 +1,35 @@
+"""Measures that only JAX 0.10 needs, all against its CPU compiler. They can go when it does.
+
+The few that cannot live here are marked with a comment that starts with "JAX 0.10:".
+"""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+def computed_once(values: T) -> T:
+    """`values`, worked out in a kernel of their own.
+
+    XLA would otherwise copy their computation into each kernel that uses them. JAX 0.10 does so
+    even across `lax.optimization_barrier`, but never across a branch that it cannot resolve.
+    """
+
+    def behind_branch() -> T:
+        zeros = jax.tree.map(jnp.zeros_like, values)
+        return lax.cond(lax.optimization_barrier(True), lambda: values, lambda: zeros)
+
+    return lax.platform_dependent(cpu=behind_branch, default=lambda: values)
+
+
+def true_after(values: Array) -> Array:
+    """True, but the compiler must work out `values` to know that.
+
+    JAX 0.10 copies an array that is both read and written, unless the write depends on every
+    earlier read. Putting this in a write's mask makes it depend on the reads behind `values`.
+    """
+    return values[(0,) * values.ndim].astype(jnp.float32) > -jnp.inf

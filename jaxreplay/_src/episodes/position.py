@@ -1,0 +1,82 @@
+"""Where transitions are in one particular state."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreplay._src.base.gather import take
+from jaxreplay._src.base.jax_0_10 import computed_once
+from jaxreplay._src.base.pytrees import record, zero_unless
+from jaxreplay._src.episodes.index import Index
+from jaxreplay._src.episodes.state import State
+
+
+@record
+class Position:
+    """Transitions, counted back from their env's newest. An invalid one is still safe to read."""
+
+    env: Array
+    """On a shard, counted from the shard's first."""
+    ago: Array
+    """How many steps the env has written since."""
+    valid: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.env.shape
+
+    @classmethod
+    def of(cls, state: State, env: Array, ago: Array, valid: Array) -> "Position":
+        """Invalid also where `env` and `ago` name no held transition."""
+        held = (env >= 0) & (env < state.envs) & (ago >= 0)
+        env = jnp.where(held, env, 0)
+        valid &= held & (ago < take(state.cursor.size, env))
+        return cls(env, jnp.where(valid, ago, 0), valid)
+
+    @classmethod
+    def nowhere(cls, shape: tuple[int, ...]) -> "Position":
+        return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(shape, bool))
+
+    @classmethod
+    def find(cls, state: State, index: Index, mask: Array | None = None) -> "Position":
+        """Where the transitions of `index` are now; invalid where evicted or not in `mask`."""
+        env = index.env - state.first_env
+        cursor = state.cursor.of(env)
+        ago = (cursor.serial - index.serial).astype(jnp.int32)
+        valid = index.era == cursor.era_of(index.serial)
+        return cls.of(state, env, ago, valid if mask is None else valid & mask)
+
+    def only(self, condition: Array) -> "Position":
+        return Position(self.env, self.ago, self.valid & condition)
+
+    def slot(self, state: State) -> Array:
+        return state.steps.behind(take(state.cursor.step_slot, self.env), self.ago)
+
+    def index(self, state: State) -> Index:
+        cursor = state.cursor.of(self.env)
+        serial = cursor.serial - self.ago.astype(jnp.uint32)
+        index = Index(self.env + state.first_env, serial, cursor.era_of(serial))
+        return zero_unless(self.valid, index)
+
+
+def split_rank(counts: Array, rank: Array) -> tuple[Array, Array]:
+    """The group of `rank` and its rank there, for groups of these `counts` numbered through.
+
+    `rank` must be below the total, unless that is 0.
+    """
+
+    def by_division() -> tuple[Array, Array]:
+        group = lax.div(rank, counts[0])
+        return group, rank - group * counts[0]
+
+    def by_search(method: str = "scan") -> tuple[Array, Array]:
+        firsts = jnp.cumsum(counts, dtype=jnp.int32) - counts
+        group = jnp.searchsorted(firsts, rank, side="right", method=method).astype(jnp.int32) - 1
+        return group, rank - take(firsts, group)
+
+    # Both give the same answer, and envs usually hold equal counts. An accelerator always searches,
+    # as it would wait for the host at a branch or a loop.
+    all_equal = (counts == counts[0]).all() & (counts[0] > 0)
+    return lax.platform_dependent(
+        cpu=lambda: computed_once(lax.cond(all_equal, by_division, by_search)),
+        default=lambda: by_search("scan_unrolled"),
+    )

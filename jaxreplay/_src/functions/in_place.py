@@ -1,0 +1,55 @@
+"""Runs a checked write, in place if the state is donated."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax import lax
+
+from jaxreplay._src.base.pytrees import is_concrete
+from jaxreplay._src.episodes.state import State, StateT
+from jaxreplay._src.functions.calls import jit_on_state
+from jaxreplay._src.inputs.schema import Schema
+
+_LARGE_STATE_BYTES = 2**24
+
+
+_warned_about: set[tuple[Schema, int]] = set()
+
+
+class Write(NamedTuple):
+    """The call `update(state, *arguments)`, with checked arguments. A `Buffer` queues these.
+
+    Each shard gets its envs' part of the arguments, or without an `env_axis` all of them.
+    """
+
+    update: Callable[..., State]
+    arguments: tuple[Any, ...]
+    env_axis: int | None = None
+
+
+@functools.cache
+def _compiled(
+    update: Callable[..., State], donate: bool, env_axis: int | None
+) -> Callable[..., State]:
+    @functools.wraps(update)
+    def on_shards(state: State, *arguments: Any) -> State:
+        # A buffer stores constants. Gradients could otherwise pass through some dtypes only.
+        return state.shards.write(update, state, *lax.stop_gradient(arguments), axis=env_axis)
+
+    return jit_on_state(donate_argnums=0 if donate else ())(on_shards)
+
+
+def write(state: StateT, checked: Write, donate: bool = False) -> StateT:
+    updated: Any = _compiled(checked.update, donate, checked.env_axis)(state, *checked.arguments)
+    if not donate and is_concrete(updated.cursor) and state.nbytes > _LARGE_STATE_BYTES:
+        buffer = (state.schema, state.capacity)
+        if buffer not in _warned_about:
+            _warned_about.add(buffer)
+            warnings.warn(
+                f"This write copied the whole {state.nbytes / 1e6:,.0f} MB state. From a Python "
+                "loop, use a jaxreplay.Buffer, or pass donate=True to update it in place.",
+                stacklevel=3,
+            )
+    return updated
