@@ -11,14 +11,14 @@ from jax import Array
 from jaxreplay._src.adapters.gymnax import GYMNAX_REMEDY
 from jaxreplay._src.base.arguments import positive_int
 from jaxreplay._src.base.pytrees import PyTree, select
-from jaxreplay._src.episodes.state import State
+from jaxreplay._src.episodes.state import StateT
 from jaxreplay._src.functions.calls import check_state
 from jaxreplay._src.functions.write import add, end_episode, extend
 from jaxreplay._src.inputs.step import Step
 
 
 def add_brax(
-    state: State,
+    state: StateT,
     obs: PyTree,
     action: PyTree,
     env_state: Any,
@@ -26,7 +26,7 @@ def add_brax(
     episode_length: int | None = None,
     extras: PyTree = None,
     donate: bool = False,
-) -> State:
+) -> StateT:
     """Adds the step that took `action` at `obs` and led to brax's `env_state`.
 
     brax overwrites an episode's final observation. So a truncated step is left out, and its episode
@@ -45,21 +45,22 @@ def add_brax(
     Returns:
         The updated buffer.
 
-    >>> import jaxreplay as jrp
-    >>> from types import SimpleNamespace
-    >>> state = jrp.init(jrp.Step(0.0, 0, 0.0, 0.0, False, False), capacity=10)
-    >>> goes_on = SimpleNamespace(obs=5.0, reward=1.0, done=0, info={"truncation": 0})
-    >>> times_out = SimpleNamespace(obs=0.0, reward=1.0, done=1, info={"truncation": 1})
-    >>> state = add_brax(add_brax(state, 4.0, 1, goes_on), 5.0, 1, times_out)
-    >>> jrp.get(state, jrp.locate(state, [0])).truncated.tolist(), int(jrp.size(state))
-    ([True], 1)
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> from types import SimpleNamespace
+        >>> state = jrp.init(jrp.Step(0.0, 0, 0.0, 0.0, False, False), capacity=10)
+        >>> goes_on = SimpleNamespace(obs=5.0, reward=1.0, done=0, info={"truncation": 0})
+        >>> times_out = SimpleNamespace(obs=0.0, reward=1.0, done=1, info={"truncation": 1})
+        >>> state = add_brax(add_brax(state, 4.0, 1, goes_on), 5.0, 1, times_out)
+        >>> jrp.get(state, jrp.locate(state, [0])).truncated.tolist(), int(jrp.size(state))
+        ([True], 1)
     """
     step, lost = _from_brax(obs, action, env_state, episode_length, extras)
     return end_episode(add(state, step, mask=~lost, donate=donate), lost, donate=donate)
 
 
 def extend_brax(
-    state: State,
+    state: StateT,
     obs: PyTree,
     actions: PyTree,
     env_states: Any,
@@ -67,7 +68,7 @@ def extend_brax(
     episode_length: int | None = None,
     extras: PyTree = None,
     donate: bool = False,
-) -> State:
+) -> StateT:
     """Equals one `add_brax` for each entry of a leading time axis.
 
     Args:
@@ -77,14 +78,16 @@ def extend_brax(
     Returns:
         The updated buffer.
 
-    >>> import jaxreplay as jrp
-    >>> from types import SimpleNamespace
-    >>> state = jrp.init(jrp.Step(0.0, 0, 0.0, 0.0, False, False), capacity=10)
-    >>> obs, done = jnp.array([0.0, 1.0, 2.0]), jnp.array([0, 0, 1])
-    >>> after = SimpleNamespace(obs=(obs + 1) % 3, reward=obs, done=done, info={"truncation": done})
-    >>> state = extend_brax(state, obs, [1, 1, 1], after)
-    >>> jrp.get(state, jrp.locate(state, [0, 1])).truncated.tolist()
-    [False, True]
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> from types import SimpleNamespace
+        >>> state = jrp.init(jrp.Step(0.0, 0, 0.0, 0.0, False, False), capacity=10)
+        >>> obs, done = jnp.array([0.0, 1.0, 2.0]), jnp.array([0, 0, 1])
+        >>> info = {"truncation": done}
+        >>> after = SimpleNamespace(obs=(obs + 1) % 3, reward=obs, done=done, info=info)
+        >>> state = extend_brax(state, obs, [1, 1, 1], after)
+        >>> jrp.get(state, jrp.locate(state, [0, 1])).truncated.tolist()
+        [False, True]
     """
     check_state(state)
     steps, lost = _from_brax(obs, actions, env_states, episode_length, extras)
@@ -112,7 +115,8 @@ def _from_brax(
 def _timed_out(info: Mapping[str, Any], episode_length: int | None) -> Array:
     """Where an episode has ended, whether a time limit ended it.
 
-    Wrappers are told by their keys, which unlike values can be checked under `jit`.
+    Each wrapper is recognized by the keys that it puts in `info`, since under `jit` Python can
+    branch on keys but not on values.
     """
 
     def flag(key: str) -> Array:

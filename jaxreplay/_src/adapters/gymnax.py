@@ -19,9 +19,10 @@ def from_gymnax(obs: PyTree, action: PyTree, result: Sequence[Any]) -> Step:
     Returns:
         A step whose `next_obs` is the final observation where the env has reset.
 
-    >>> result = (0.0, None, 1.0, False, True, {"final_observation": 5.0})
-    >>> from_gymnax(4.0, 1, result).next_obs
-    5.0
+    Examples:
+        >>> result = (0.0, None, 1.0, False, True, {"final_observation": 5.0})
+        >>> from_gymnax(4.0, 1, result).next_obs
+        5.0
     """
     if len(result) != 6:
         raise ValueError(

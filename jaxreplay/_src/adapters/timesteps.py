@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._src.base.arguments import Numbers
 from jaxreplay._src.base.pytrees import PyTree, select
 from jaxreplay._src.inputs.step import Step
 
@@ -30,11 +31,12 @@ def from_dm_env(before: Any, action: PyTree, after: Any) -> tuple[Step, Any]:
         The step, with the env's discount as `extras["discount"]`, and a mask that is false for
         the call that starts a new episode, which is no transition.
 
-    >>> from collections import namedtuple
-    >>> TimeStep = namedtuple("TimeStep", "step_type reward discount observation")
-    >>> step, mask = from_dm_env(TimeStep(0, None, None, 4.0), 1, TimeStep(2, 0.5, 1.0, 5.0))
-    >>> bool(step.terminated), bool(step.truncated), mask
-    (False, True, True)
+    Examples:
+        >>> from collections import namedtuple
+        >>> TimeStep = namedtuple("TimeStep", "step_type reward discount observation")
+        >>> step, mask = from_dm_env(TimeStep(0, None, None, 4.0), 1, TimeStep(2, 0.5, 1.0, 5.0))
+        >>> bool(step.terminated), bool(step.truncated), mask
+        (False, True, True)
     """
     if after.reward is None:
         # A first time step has neither value, and the last one has both in the right shapes.
@@ -45,7 +47,12 @@ def from_dm_env(before: Any, action: PyTree, after: Any) -> tuple[Step, Any]:
 
 
 def from_jumanji(
-    before: Any, action: PyTree, after: Any, *, autoreset: bool = True, timed_out: Any = None
+    before: Any,
+    action: PyTree,
+    after: Any,
+    *,
+    autoreset: bool = True,
+    timed_out: Numbers | None = None,
 ) -> Step:
     """The step between two of jumanji's `TimeStep`s.
 
@@ -58,15 +65,17 @@ def from_jumanji(
             the time. PacMan and Tetris do not show it, so they need this argument.
 
     Returns:
-        The step, with the env's discount as `extras["discount"]`.
+        The step, with the env's discount as `extras["discount"]`. Discounts per agent that have
+        the reward's shape give a `terminated` flag per agent.
 
-    >>> from collections import namedtuple
-    >>> TimeStep = namedtuple("TimeStep", "step_type reward discount observation extras")
-    >>> before = TimeStep(1, 0.0, 1.0, 4.0, {})
-    >>> after = TimeStep(2, 0.5, 0.0, 0.0, {"next_obs": 5.0})
-    >>> step = from_jumanji(before, 1, after, timed_out=True)
-    >>> step.next_obs, bool(step.terminated), bool(step.truncated)
-    (5.0, False, True)
+    Examples:
+        >>> from collections import namedtuple
+        >>> TimeStep = namedtuple("TimeStep", "step_type reward discount observation extras")
+        >>> before = TimeStep(1, 0.0, 1.0, 4.0, {})
+        >>> after = TimeStep(2, 0.5, 0.0, 0.0, {"next_obs": 5.0})
+        >>> step = from_jumanji(before, 1, after, timed_out=True)
+        >>> step.next_obs, bool(step.terminated), bool(step.truncated)
+        (5.0, False, True)
     """
     if autoreset and "next_obs" not in (after.extras or {}):
         raise ValueError(

@@ -14,7 +14,7 @@ from jaxreplay._src.base.pytrees import record
 class Index:
     """Names transitions for good: once one is evicted, its index reads as invalid.
 
-    Subscript it like an array to pick some of them.
+    It has a `shape`. Subscript it like an array to pick some of them.
 
     Attributes:
         env: The env that made the transition.
@@ -41,7 +41,8 @@ class Index:
         return jax.tree.map(lambda leaf: leaf[which], self)
 
     def __iter__(self) -> Iterator["Index"]:
-        # Python would otherwise subscript for ever, as JAX clamps what is out of bounds.
+        # Without this, Python iterates by subscripting until an IndexError. That never comes, since
+        # JAX clamps a subscript that is out of bounds.
         return (self[i] for i in range(len(self.env)))
 
 

@@ -20,9 +20,22 @@ from jaxreplay._src.inputs.step import Step, step_fields
 
 
 def newest_episode(state: State, max_length: int) -> Index:
-    """The last `max_length` held steps of each env's newest episode, as `[time, num_envs]`.
+    """Names the steps of each env's newest episode, be it open or finished.
 
-    A shorter episode is padded at the end with indices that name nothing.
+    Args:
+        state: The buffer.
+        max_length: Of a longer episode, only that many last steps are named.
+
+    Returns:
+        An index of shape `[max_length, num_envs]`, oldest step first. A shorter episode is padded
+        at the end with indices that name nothing.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> jrp.newest_episode(state, 2).serial.tolist()
+        [1, 0]
     """
     check_state(state)
     check_has_episodes(state)
@@ -50,11 +63,27 @@ def with_relabeled_copies(
 ) -> tuple[Step, Array]:
     """Each transition of `index`, followed by `copies` copies of it under new goals.
 
-    Every copy is relabeled, whatever `hindsight.probability` is.
+    Args:
+        state: The buffer.
+        key: A PRNG key.
+        index: The transitions to copy, such as those of `newest_episode`.
+        hindsight: The task and the strategy. Every copy is relabeled, whatever its `probability`.
+        copies: How many relabeled copies follow each transition.
 
     Returns:
         Steps and their mask, for `extend`. Their first axis is `copies + 1` times as long as that
         of `index`. They are in no order of time, so each is truncated.
+
+    Examples:
+        >>> import jax, jaxreplay as jrp
+        >>> obs = {"achieved_goal": 0.0, "desired_goal": 9.0}
+        >>> step = jrp.Step(obs, 1, -1.0, obs | {"achieved_goal": 0.5}, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> hindsight = jrp.Hindsight(jrp.goals.DistanceReward(0.1), probability=1)
+        >>> key, index = jax.random.key(0), jrp.locate(state, 0)
+        >>> steps, mask = jrp.with_relabeled_copies(state, key, index, hindsight, copies=1)
+        >>> steps.obs["desired_goal"].tolist(), steps.reward.tolist()
+        ([9.0, 0.5], [-1.0, 0.0])
     """
     check_state(state)
     check_key(key)

@@ -54,10 +54,14 @@ def init(
         device: The one device that the state stays on; inputs that live elsewhere are moved
             there. `jax.devices("cpu")[0]` keeps it in host memory.
 
-    >>> import jax.numpy as jnp, jaxreplay as jrp
-    >>> example = jrp.Step(jnp.zeros(3), 0, 0.0, jnp.zeros(3), False, False)
-    >>> jrp.init(example, capacity=1000, num_envs=8).capacity
-    1000
+    Returns:
+        A state that holds nothing yet.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> example = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> jrp.init(example, capacity=10).capacity
+        10
     """
     schema = Schema.of_steps(example, num_envs)
     return _empty(schema, capacity, mean_episode_length, priority, sharding, device)
@@ -74,12 +78,19 @@ def init_items(
 ) -> State[ItemBatch]:
     """Makes an empty buffer of plain items: any pytrees, with no episodes.
 
-    The arguments are those of `init`. `add` and `extend` then take items in place of steps.
+    Args:
+        example: One item, with no batch axis. Only shapes and dtypes are used.
+        capacity: In items.
+        num_envs, priority, sharding, device: As for `init`.
 
-    >>> import jax, jaxreplay as jrp
-    >>> state = jrp.extend(jrp.init_items({"score": 0}, capacity=100), {"score": [7, 7, 7]})
-    >>> jrp.sample(state, jax.random.key(0), 2).data["score"].tolist()
-    [7, 7]
+    Returns:
+        A state for which `add` and `extend` take items in place of steps.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> state = jrp.extend(jrp.init_items(0, capacity=10), [7, 8])
+        >>> jrp.get(state, jrp.locate(state, [0, 1])).data.tolist()
+        [7, 8]
     """
     return _empty(Schema.of_items(example, num_envs), capacity, None, priority, sharding, device)
 
@@ -89,7 +100,7 @@ def _empty(
     capacity: int,
     mean_episode_length: float | None,
     priority: Priority | None,
-    sharding: Any,
+    sharding: NamedSharding | None,
     device: Any,
 ) -> State:
     if priority is not None:
@@ -109,9 +120,21 @@ def _empty(
 
 
 def resize(state: StateT, capacity: int) -> StateT:
-    """A buffer of another capacity that holds each env's newest transitions, as far as they fit.
+    """Moves a buffer's contents into one of another capacity. Both are in memory at once.
 
-    Indices, open episodes, priorities and counters carry over. Both buffers are in memory at once.
+    Args:
+        state: The buffer.
+        capacity: The new capacity, as for `init`.
+
+    Returns:
+        A state with each env's newest transitions, as far as they fit. Indices, open episodes,
+        priorities and counters carry over.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> state = jrp.extend(jrp.init_items(0, capacity=10), [7, 8])
+        >>> jrp.resize(state, 20).capacity
+        20
     """
     check_state(state)
     layout = Layout.of(state).with_capacity(capacity)

@@ -35,13 +35,15 @@ def _compiled(
 ) -> Callable[..., State]:
     @functools.wraps(update)
     def on_shards(state: State, *arguments: Any) -> State:
-        # A buffer stores constants. Gradients could otherwise pass through some dtypes only.
+        # No gradient passes through a buffer. Some leaves are stored as raw bits, which stops
+        # theirs anyway, so without this it would depend on each leaf's dtype.
         return state.shards.write(update, state, *lax.stop_gradient(arguments), axis=env_axis)
 
     return jit_on_state(donate_argnums=0 if donate else ())(on_shards)
 
 
 def write(state: StateT, checked: Write, donate: bool = False) -> StateT:
+    """Runs `checked` on `state`, and warns once per buffer if that copied a large one."""
     updated: Any = _compiled(checked.update, donate, checked.env_axis)(state, *checked.arguments)
     if not donate and is_concrete(updated.cursor) and state.nbytes > _LARGE_STATE_BYTES:
         buffer = (state.schema, state.capacity)

@@ -26,7 +26,21 @@ _TRANSITIONS, _ITEMS = Transitions(), Items()
 
 
 def size(state: State) -> Array:
-    """The number of transitions held, all envs together. `state.env_sizes` has each env's."""
+    """Counts the transitions held. `state.env_sizes` has the count per env.
+
+    Args:
+        state: The buffer.
+
+    Returns:
+        The total of all envs, as an int32 scalar.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> int(jrp.size(state))
+        1
+    """
     check_state(state)
     return _size(state)
 
@@ -37,9 +51,21 @@ def _size(state: State) -> Array:
 
 
 def locate(state: State, position: Numbers, env: Numbers = 0) -> Index:
-    """Names the transitions at `position` in `env`: 0 is the oldest held, -1 the newest.
+    """Names transitions by their place among those that an env holds.
 
-    The two broadcast against each other. Either out of range gives an index that names nothing.
+    Args:
+        state: The buffer.
+        position: 0 is the oldest held, and -1 the newest.
+        env: Which env. It broadcasts against `position`.
+
+    Returns:
+        An index in their common shape, which names nothing where either is out of range.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> state = jrp.extend(jrp.init_items(0, capacity=10), [7, 8])
+        >>> jrp.get(state, jrp.locate(state, [-1, 0])).data.tolist()
+        [8, 7]
     """
     check_state(state)
     return _locate(state, integers("position", position), integers("env", env))
@@ -61,7 +87,25 @@ def get(state: State[T], index: Index, view: None = None) -> T: ...
 @overload
 def get(state: State, index: Index, view: View[BatchT]) -> BatchT: ...
 def get(state: State, index: Index, view: View[Any] | None = None) -> Any:
-    """Reads `view` around each transition of `index`. One not eligible gives an invalid row."""
+    """Reads `view` around given transitions.
+
+    Args:
+        state: The buffer.
+        index: Which transitions; from a batch, or from `locate`.
+        view: By default `Transitions()`, or for a buffer of items `Items()`.
+
+    Returns:
+        The view's batch, in the shape of `index`. A transition that is not held, or is not
+        eligible for `view`, gives a row with `valid=False`.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> batch = jrp.get(state, jrp.locate(state, [0, 1]))
+        >>> batch.next_obs.tolist(), batch.valid.tolist()
+        ([0.5, 0.0], [True, False])
+    """
     check_state(state)
     view = view_or_default(state, view)
     check_index(index)

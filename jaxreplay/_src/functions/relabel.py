@@ -19,16 +19,35 @@ from jaxreplay._src.views.base import Batch, BatchT
 
 
 def relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> BatchT:
-    """Gives rows of `batch` new goals.
+    """Gives new goals to a batch that was drawn earlier, by reading its rows again.
 
-    A relabeled row equals the row that would have been read had its episode been recorded under
-    the new goal. The other rows, and those evicted since, are returned unchanged.
+    `sample(..., hindsight=)` does the same in one read.
 
     Args:
+        state: The buffer.
+        key: A PRNG key.
         batch: From `sample` or `get` on this buffer, before any change to its values.
+        hindsight: The task, the strategy and the chance that a row is relabeled.
+
+    Returns:
+        A batch of the same type. A relabeled row equals the row that would have been read had its
+        episode been recorded under the new goal. The other rows, and those evicted since, are
+        unchanged.
 
     Raises:
-        ValueError: Outside `jit`, if the batch's observations, actions or rewards were changed.
+        ValueError: Outside `jit`, if the batch's observations, actions, rewards, `terminated` or
+            `discount` were changed. Changed extras cannot be noticed.
+
+    Examples:
+        >>> import jax, jaxreplay as jrp
+        >>> obs = {"achieved_goal": 0.0, "desired_goal": 9.0}
+        >>> step = jrp.Step(obs, 1, -1.0, obs | {"achieved_goal": 0.5}, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> hindsight = jrp.Hindsight(jrp.goals.DistanceReward(0.1), probability=1)
+        >>> batch = jrp.get(state, jrp.locate(state, 0))
+        >>> batch = jrp.relabel(state, jax.random.key(0), batch, hindsight)
+        >>> float(batch.obs["desired_goal"]), float(batch.reward)
+        (0.5, 0.0)
     """
     check_state(state)
     check_key(key)

@@ -27,11 +27,27 @@ def returns_to_go(
 ) -> Array:
     """The discounted sum of rewards from each transition to its episode's end, or so far.
 
-    It takes time in proportion to the longest of those sums. An invalid index gives 0.
+    It takes time in proportion to the longest of those sums. With a `terminated` flag per agent,
+    an agent's sum stops at its first terminated step.
 
     Args:
+        state: The buffer.
+        index: The transitions at which the sums begin.
+        gamma: The discount factor, which may be traced.
         failure_return: For sparse rewards: the return of a finished episode whose remaining
             rewards all equal `step_reward`.
+        step_reward: The reward of a step that achieves nothing.
+
+    Returns:
+        Sums in the shape of `index` and then the reward's; 0 where `index` names nothing held.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> state = jrp.add(state, step.replace(obs=0.5))
+        >>> float(jrp.returns_to_go(state, jrp.locate(state, 0), gamma=0.5))
+        1.5
     """
     check_state(state)
     check_has_episodes(state)
@@ -54,7 +70,8 @@ def _return_of(
     discounts = powers(gamma, _STEPS_AT_A_TIME, reward.dtype)
     steps = jnp.where(position.valid, reader.steps_after + 1, 0)
 
-    # From the end backwards, so that no rounding of a long product of discounts builds up.
+    # Sums a chunk of steps at a time, from the episode's end backwards. Going forwards would need
+    # a running product of discounts, whose rounding errors build up over a long episode.
     def prepend(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         stop, total, only_step_rewards = carry
         start = stop - _STEPS_AT_A_TIME

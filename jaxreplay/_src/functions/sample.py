@@ -71,6 +71,8 @@ def sample(
     with `valid=False`.
 
     Args:
+        state: The buffer.
+        key: A PRNG key.
         batch_size: An int or a shape, such as `(updates, 256)`.
         view: By default `Transitions()`, or for a buffer of items `Items()`.
         replace: If false, no transition appears twice in the whole batch.
@@ -79,11 +81,15 @@ def sample(
         hindsight: Gives rows new goals, as `relabel` would with the same key, in one read.
         newest: Draws only among each env's newest `ceil(newest / num_envs)`. It may be traced.
 
-    >>> import jax, jaxreplay as jrp
-    >>> step = jrp.Step(obs=0.0, action=1, reward=1.0, next_obs=0.5, terminated=0, truncated=0)
-    >>> state = jrp.add(jrp.init(step, capacity=10), step)
-    >>> jrp.sample(state, jax.random.key(0), 2, jrp.Transitions(gamma=0.5)).discount.tolist()
-    [0.5, 0.5]
+    Returns:
+        The view's batch, whose leaves lead with the axes of `batch_size`.
+
+    Examples:
+        >>> import jax, jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> jrp.sample(state, jax.random.key(0), 2, jrp.Transitions(gamma=0.5)).discount.tolist()
+        [0.5, 0.5]
     """
     check_state(state)
     check_key(key)
@@ -106,7 +112,19 @@ def can_sample(
     """Whether at least `minimum` transitions are eligible for `view`, and can be drawn.
 
     Args:
+        state: The buffer.
+        minimum: How many it takes, such as the steps of a warm-up. It may be traced.
         view, prioritized, newest: As for `sample`. Where that could never draw, this raises too.
+
+    Returns:
+        A boolean scalar, for `if` or `lax.cond`.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> bool(jrp.can_sample(state)), bool(jrp.can_sample(state, 2))
+        (True, False)
     """
     check_state(state)
     request = request_for(state, state.shards.count, view, prioritized=prioritized, newest=newest)

@@ -17,7 +17,7 @@ from jaxreplay._src.views.frames import Padding, check_frames, frames_are_held, 
 
 @record
 class Goals:
-    """A goal s_j for each transition t.
+    """What `sample_goals` gives: for each transition t, the observation s_j that is its goal.
 
     Attributes:
         obs: The goal observation.
@@ -25,6 +25,15 @@ class Goals:
         offset: j - t, or 0 for a goal in another episode.
         same_episode: Whether the goal lies in t's episode.
         valid: False, with zeros in all else, where t or one of the goal's frames is not held.
+
+    Examples:
+        >>> import jax, jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> key, index = jax.random.key(0), jrp.locate(state, 0)
+        >>> goals = jrp.sample_goals(state, key, index, jrp.goals.Future())
+        >>> int(goals.offset), bool(goals.same_episode)
+        (1, True)
     """
 
     obs: PyTree
@@ -43,7 +52,27 @@ def sample_goals(
     frame_stack: int | None = None,
     padding: Padding = "zeros",
 ) -> Goals:
-    """Chooses a goal for each transition of `index`. Frames stack as in `Transitions`."""
+    """Chooses a whole observation as the goal of each given transition.
+
+    Args:
+        state: The buffer.
+        key: A PRNG key.
+        index: The transitions that need goals, such as `batch.index`.
+        strategy: One of `jaxreplay.goals`.
+        frame_stack, padding: As in `Transitions`.
+
+    Returns:
+        The goals, whose leaves lead with the shape of `index`.
+
+    Examples:
+        >>> import jax, jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> key, index = jax.random.key(0), jrp.locate(state, 0)
+        >>> goals = jrp.sample_goals(state, key, index, jrp.goals.Future())
+        >>> float(goals.obs)
+        0.5
+    """
     check_state(state)
     check_key(key)
     check_index(index)

@@ -33,6 +33,13 @@ class NewSteps:
         closed: Whether the episode of the given bookmark has ended, or has lost steps. A buffer
             that is fed these steps notices that by itself, unless `end_episode` ended an episode
             whose observations ran on. `end_episode(other, closed)` before `extend` covers that.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> state = jrp.extend(jrp.init_items(0, capacity=10), [7, 8])
+        >>> new = jrp.since(state, None, 3)
+        >>> new.steps.tolist(), new.mask.tolist(), int(new.missed)
+        ([7, 8, 0], [True, True, False], 0)
     """
 
     steps: Any
@@ -46,17 +53,25 @@ class NewSteps:
 
 
 def since(state: State, bookmark: Index | None, length: int) -> NewSteps:
-    """Each env's next `length` steps after `bookmark`, in order, or as many as there are.
+    """Reads each env's next `length` steps after `bookmark`, in order, or as many as there are.
 
     Args:
+        state: The buffer.
         bookmark: One entry per env: that of the previous call, or from `locate(state, -1, envs)`
             for all that is added from now on. `None` starts at the oldest held step.
+        length: The most steps to read per env.
 
-    >>> import jaxreplay as jrp
-    >>> state = jrp.extend(jrp.init_items(0, capacity=10), [7, 8, 9])
-    >>> items, mask, bookmark, missed = jrp.since(state, None, 2)
-    >>> items.tolist(), jrp.since(state, bookmark, 2).mask.tolist()
-    ([7, 8], [True, False])
+    Returns:
+        A `NewSteps`, which unpacks as `steps, mask, bookmark, missed`.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> state = jrp.extend(jrp.init_items(0, capacity=10), [7, 8])
+        >>> items, mask, bookmark, missed = jrp.since(state, None, 3)
+        >>> items.tolist(), mask.tolist()
+        ([7, 8, 0], [True, True, False])
+        >>> jrp.since(jrp.extend(state, [9, 10]), bookmark, 3).steps.tolist()
+        [9, 10, 0]
     """
     check_state(state)
     envs = tuple(state.schema.axes.values())
@@ -78,7 +93,8 @@ def since(state: State, bookmark: Index | None, length: int) -> NewSteps:
 
 @jit_on_state(static_argnames="length")
 def _since(state: State, bookmark: Index | None, length: int) -> NewSteps:
-    # Everything gets a time axis, so that the envs are the second axis throughout.
+    # Shards split and join every array along one axis, and the steps have their envs second. So
+    # values that are one per env get a leading axis of length 1 on the way.
     if bookmark is not None:
         parts = zip(vars(bookmark).values(), ("int32", "uint32", "uint32"), strict=True)
         bookmark = Index(*(jnp.asarray(part, dtype).reshape(1, -1) for part, dtype in parts))
@@ -115,7 +131,10 @@ def _in_all_envs(state: State, bookmark: Index | None, length: int) -> NewSteps:
 
 
 def _steps_after(bookmark: Index, cursor: Cursor) -> Array:
-    """The 64-bit difference of two step counts, as far as int32 goes; -1 if it is negative."""
+    """How many steps each env has written after `bookmark`; -1 if that lies in the future.
+
+    Step counts have 64 bits, as an era and a serial. Their difference is capped to fit int32.
+    """
     low = jnp.minimum(cursor.serial - bookmark.serial, _MAX_COUNT).astype(jnp.int32)
     high = (cursor.era_of(bookmark.serial) - bookmark.era).astype(jnp.int32)
     return jnp.where(high == 0, low, jnp.where(high > 0, _MAX_COUNT, -1))

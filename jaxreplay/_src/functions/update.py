@@ -31,15 +31,22 @@ def update_priorities(
     smallest, and in `state.skipped_priorities`. A state without priorities is returned as it is.
 
     Args:
-        errors, mask: In the shape of `index`.
+        state: The buffer.
+        index: The transitions to update, such as `batch.index`. Evicted ones are skipped.
+        errors: In the shape of `index`, such as TD errors. Their signs are ignored.
+        mask: In the shape of `index`; where it is false, nothing changes.
         donate: Outside `jit`, updates in place and consumes `state`.
 
-    >>> import jaxreplay as jrp
-    >>> state = jrp.init_items(0, capacity=10, priority=jrp.Priority(alpha=1, epsilon=0))
-    >>> state = jrp.extend(state, [7, 8])
-    >>> index = jrp.locate(state, [0, 1])
-    >>> jrp.get(jrp.update_priorities(state, index, [1.0, -3.0]), index).probability.tolist()
-    [0.25, 0.75]
+    Returns:
+        The updated buffer.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> state = jrp.init_items(0, capacity=10, priority=jrp.Priority(alpha=1, epsilon=0))
+        >>> state = jrp.extend(state, [7, 8])
+        >>> index = jrp.locate(state, [0, 1])
+        >>> jrp.get(jrp.update_priorities(state, index, [1.0, -3.0]), index).probability.tolist()
+        [0.25, 0.75]
     """
     check_state(state)
     checked = priorities_write(index, errors, mask)
@@ -59,17 +66,22 @@ def update_extras(
     For a repeated index the last value in row-major order wins.
 
     Args:
+        state: The buffer.
+        index: The transitions to update, such as `batch.index`. Evicted ones are skipped.
         extras: Leaves that lead with the shape of `index`. A leaf that is `None`, or left out of
             its dict, stays as stored.
-        mask: In the shape of `index`.
+        mask: In the shape of `index`; where it is false, nothing changes.
         donate: Outside `jit`, updates in place and consumes `state`.
 
-    >>> import jaxreplay as jrp
-    >>> item = {"position": 3, "value": 0.0}
-    >>> state = jrp.add(jrp.init_items(item, capacity=10), item)
-    >>> state = jrp.update_extras(state, jrp.locate(state, 0), {"value": 0.5})
-    >>> float(jrp.get(state, jrp.locate(state, 0)).data["value"])
-    0.5
+    Returns:
+        The updated buffer.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> state = jrp.extend(jrp.init_items(0, capacity=10), [7, 8])
+        >>> index = jrp.locate(state, [0, 1])
+        >>> jrp.get(jrp.update_extras(state, index, [70, 80]), index).data.tolist()
+        [70, 80]
     """
     check_state(state)
     return write(state, extras_write(state, index, extras, mask), donate)
@@ -88,16 +100,22 @@ def update_rewards(
     For a repeated index the last value in row-major order wins. Priorities stay as they are.
 
     Args:
+        state: The buffer.
+        index: The transitions to update, such as `batch.index`. Evicted ones are skipped.
         rewards: Each the reward of one step, in the shape of `index` and then the stored reward's.
-        mask: In the shape of `index`.
+        mask: In the shape of `index`; where it is false, nothing changes.
         donate: Outside `jit`, updates in place and consumes `state`.
 
-    >>> import jaxreplay as jrp
-    >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
-    >>> state = jrp.add(jrp.init(step, capacity=10), step)
-    >>> state = jrp.update_rewards(state, jrp.locate(state, 0), 4.0)
-    >>> float(jrp.get(state, jrp.locate(state, 0)).reward)
-    4.0
+    Returns:
+        The updated buffer.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> state = jrp.update_rewards(state, jrp.locate(state, 0), 4.0)
+        >>> float(jrp.get(state, jrp.locate(state, 0)).reward)
+        4.0
     """
     check_state(state)
     return write(state, rewards_write(state, index, rewards, mask), donate)

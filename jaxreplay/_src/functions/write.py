@@ -31,15 +31,20 @@ def add(
     """Appends one step to each env, or in a buffer of items one item.
 
     Args:
+        state: The buffer.
         step: Leaves of shape `[num_envs, ...]`, or with no env axis if `num_envs` is `None`.
         mask: One flag per env; where it is false, the step is ignored.
         errors: One per env, which set the new steps' priorities. Ignored without priorities.
         donate: Outside `jit`, updates in place and consumes `state`.
 
-    >>> import jaxreplay as jrp
-    >>> step = jrp.Step(obs=0.0, action=1, reward=1.0, next_obs=0.5, terminated=0, truncated=0)
-    >>> int(jrp.size(jrp.add(jrp.init(step, capacity=10), step)))
-    1
+    Returns:
+        The updated buffer.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, reward=1.0, next_obs=0.5, terminated=False, truncated=False)
+        >>> int(jrp.size(jrp.add(jrp.init(step, capacity=10), step)))
+        1
     """
     check_state(state)
     return write(state, append_write(state, step, mask, errors, timed=False), donate)
@@ -53,13 +58,45 @@ def extend(
     errors: Numbers | None = None,
     donate: bool = False,
 ) -> StateT:
-    """Equals one `add` for each entry of a leading time axis, on `steps`, `mask` and `errors`."""
+    """Appends a block of steps or items. It equals one `add` for each entry of the time axis.
+
+    Args:
+        state: The buffer.
+        steps: Leaves of shape `[time, num_envs, ...]`, or with no env axis if `num_envs` is `None`.
+        mask, errors: As for `add`, with time as their first axis.
+        donate: Outside `jit`, updates in place and consumes `state`.
+
+    Returns:
+        The updated buffer.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> state = jrp.extend(jrp.init_items(0, capacity=10), [7, 8])
+        >>> jrp.get(state, jrp.locate(state, [0, 1])).data.tolist()
+        [7, 8]
+    """
     check_state(state)
     return write(state, append_write(state, steps, mask, errors, timed=True), donate)
 
 
 def end_episode(state: StateT, mask: Numbers | None = None, *, donate: bool = False) -> StateT:
-    """Closes the open episode of every env, or of those in `mask`, as truncated."""
+    """Closes open episodes as truncated, as when envs are reset from outside.
+
+    Args:
+        state: The buffer.
+        mask: One flag per env, for whether to close its episode. By default all are closed.
+        donate: Outside `jit`, updates in place and consumes `state`.
+
+    Returns:
+        The updated buffer.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> bool(jrp.get(jrp.end_episode(state), jrp.locate(state, 0)).truncated)
+        True
+    """
     check_state(state)
     return write(state, ending_write(state, mask), donate)
 
@@ -92,8 +129,9 @@ def _append(state: State, steps: Any, mask: Array | None, errors: Array | None) 
         lambda x: x.reshape(block + x.shape[len(axes) :]), (steps, mask, errors)
     )
     mask = jnp.ones(block, bool) if mask is None else mask
-    # JAX 0.10: the previous write read the rings to work these out. Make this one depend on those
-    # reads, or the rings are copied.
+    # JAX 0.10 copies a ring unless it can tell that every read of it comes before the next write.
+    # The previous write read the rings to work out the sizes and the masses, so this write is made
+    # to depend on those two. The mask's values do not change.
     if state.evicts_early:
         mask &= true_after(state.cursor.size)
     if state.priorities and state.priorities.starts != Starts():

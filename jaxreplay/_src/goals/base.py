@@ -16,22 +16,54 @@ from jaxreplay._src.episodes.reader import Reader
 
 @record
 class Goal:
-    """An observation anywhere in the buffer."""
+    """An observation anywhere in the buffer, as a strategy may choose it.
+
+    Attributes:
+        index: A transition.
+        arrives: Whether the goal is that transition's `next_obs`, and not its `obs`.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> jrp.goals.Goal(jrp.locate(state, 0)).arrives
+        True
+    """
 
     index: Index
     arrives: Any = True
-    """Whether it is that transition's `next_obs`, and not its `obs`."""
 
 
 class Strategy(abc.ABC):
     """Chooses the goal of one transition t, in an episode with observations s_0..s_T.
 
     A strategy is a pytree. Each leaf is a scalar or has one value for each row, and may be traced.
+
+    For one of your own, subclass it under `@settings` and define `choose`.
+
+    Examples:
+        >>> import jax, jaxreplay as jrp
+        >>> @jrp.settings
+        ... class First(jrp.goals.Strategy):
+        ...     def choose(self, key, reader):
+        ...         return -reader.steps_before
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> float(jrp.sample_goals(state, jax.random.key(0), jrp.locate(state, 0), First()).obs)
+        0.0
     """
 
     @abc.abstractmethod
     def choose(self, key: Array, reader: Reader) -> Any:
-        """The offset j - t of the goal s_j, or a `Goal`."""
+        """Chooses one goal, with no batch axis.
+
+        Args:
+            key: A PRNG key for this row.
+            reader: Transition t and the episode around it.
+
+        Returns:
+            The offset j - t of the goal s_j, which is clamped to the episode, or a `Goal`.
+        """
 
 
 def check_strategy(strategy: Strategy) -> None:
@@ -71,7 +103,8 @@ def as_goal(choice: Array | Goal, reader: Reader) -> Goal:
     """An offset as the `Goal` that names the same observation."""
     if isinstance(choice, Goal):
         return choice
-    # No held transition arrives at the episode's first held observation.
+    # An observation is named as the `next_obs` of the step before it. The episode's first held
+    # one has no such step, so it is named as the `obs` of its own.
     return Goal(reader.index(choice - 1), choice > -reader.steps_before)
 
 

@@ -13,7 +13,17 @@ from jaxreplay._src.inputs.step import Step
 
 @dataclasses.dataclass(frozen=True)
 class WithinDistance:
-    """A `terminated_fn`: whether `norm(achieved_goal - goal, order) <= threshold`."""
+    """A `terminated_fn`: whether `norm(achieved_goal - goal, order) <= threshold`.
+
+    Attributes:
+        threshold: The greatest distance at which a goal counts as reached. It cannot be traced.
+        order: Of the norm, over all leaves of the goal: 2 is Euclidean.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> bool(jrp.goals.WithinDistance(0.1)(0.5, 0.55))
+        True
+    """
 
     threshold: float
     order: float = 2
@@ -29,7 +39,20 @@ class WithinDistance:
 
 @dataclasses.dataclass(frozen=True)
 class DistanceReward:
-    """A `reward_fn`: `success` where `WithinDistance(threshold, order)`, or else `failure`."""
+    """A `reward_fn`: `success` where `WithinDistance(threshold, order)`, or else `failure`.
+
+    Attributes:
+        threshold: The greatest distance at which a goal counts as reached. It cannot be traced.
+        order: Of the norm, over all leaves of the goal: 2 is Euclidean.
+        success: The reward for a step that reaches the goal.
+        failure: The reward for any other.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> reward_fn = jrp.goals.DistanceReward(0.1)
+        >>> float(reward_fn(0.5, 0.55)), float(reward_fn(0.5, 9.0))
+        (0.0, -1.0)
+    """
 
     threshold: float
     order: float = 2

@@ -44,7 +44,7 @@ def _with_goal(obs: PyTree, goal: PyTree) -> PyTree:
 
 @settings
 class Hindsight:
-    """Says how `relabel` chooses new goals, and what follows from them.
+    """Says how rows get new goals, and what follows from them; for `sample` and `relabel`.
 
     All functions are written for one step, with no batch axis.
 
@@ -59,6 +59,16 @@ class Hindsight:
         achieved_goal: `obs -> goal`; by default `obs["achieved_goal"]`.
         desired_goal: `obs -> goal`; by default `obs["desired_goal"]`.
         with_goal: `(obs, goal) -> obs`; by default it replaces `obs["desired_goal"]`.
+
+    Examples:
+        >>> import jax, jaxreplay as jrp
+        >>> obs = {"achieved_goal": 0.0, "desired_goal": 9.0}
+        >>> step = jrp.Step(obs, 1, -1.0, obs | {"achieved_goal": 0.5}, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> hindsight = jrp.Hindsight(jrp.goals.DistanceReward(0.1), probability=1)
+        >>> batch = jrp.sample(state, jax.random.key(0), 2, hindsight=hindsight)
+        >>> batch.obs["desired_goal"].tolist(), batch.reward.tolist()
+        ([0.5, 0.5], [0.0, 0.0])
     """
 
     reward_fn: StepFunction = static()

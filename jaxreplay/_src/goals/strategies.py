@@ -19,7 +19,17 @@ Tail = Literal["clip", "renormalize"]
 
 @settings
 class Future(Strategy):
-    """Uniform over s_t+1..s_T."""
+    """A later observation of the same episode: uniform over s_t+1..s_T.
+
+    Examples:
+        >>> import jax, jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> key, index = jax.random.key(0), jrp.locate(state, 0)
+        >>> goals = jrp.sample_goals(state, key, index, jrp.goals.Future())
+        >>> float(goals.obs)
+        0.5
+    """
 
     def choose(self, key: Array, reader: Reader) -> Array:
         return 1 + randomness.below(key, reader.steps_after + 1)
@@ -27,7 +37,12 @@ class Future(Strategy):
 
 @settings
 class Final(Strategy):
-    """s_T."""
+    """The episode's last observation so far, s_T.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> hindsight = jrp.Hindsight(jrp.goals.DistanceReward(0.1), strategy=jrp.goals.Final())
+    """
 
     def choose(self, key: Array, reader: Reader) -> Array:
         return reader.steps_after + 1
@@ -35,7 +50,12 @@ class Final(Strategy):
 
 @settings
 class Episode(Strategy):
-    """Uniform over s_1..s_T."""
+    """Any observation that the episode arrived at, earlier or later: uniform over s_1..s_T.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> hindsight = jrp.Hindsight(jrp.goals.DistanceReward(0.1), strategy=jrp.goals.Episode())
+    """
 
     def choose(self, key: Array, reader: Reader) -> Array:
         held = reader.steps_before + 1 + reader.steps_after
@@ -44,7 +64,12 @@ class Episode(Strategy):
 
 @settings
 class Random(Strategy):
-    """The `next_obs` of a uniform transition of the whole buffer."""
+    """The `next_obs` of a uniform transition of the whole buffer.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> hindsight = jrp.Hindsight(jrp.goals.DistanceReward(0.1), strategy=jrp.goals.Random())
+    """
 
     def choose(self, key: Array, reader: Reader) -> Goal:
         return Goal(reader.random_index(key))
@@ -52,7 +77,17 @@ class Random(Strategy):
 
 @settings
 class Current(Strategy):
-    """s_t."""
+    """The transition's own `obs`, s_t.
+
+    Examples:
+        >>> import jax, jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> key, index = jax.random.key(0), jrp.locate(state, 0)
+        >>> goals = jrp.sample_goals(state, key, index, jrp.goals.Current())
+        >>> float(goals.obs), int(goals.offset)
+        (0.0, 0)
+    """
 
     def choose(self, key: Array, reader: Reader) -> Goal:
         return Goal(reader.index(), arrives=False)
@@ -60,7 +95,15 @@ class Current(Strategy):
 
 @settings
 class Offset(Strategy):
-    """s_min(t+k, T), for one `k >= 0` or one for each row."""
+    """The observation `k` steps on, or the episode's last if that is sooner: s_min(t+k, T).
+
+    Attributes:
+        k: At least 0; one integer, or one for each row. It may be traced.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> hindsight = jrp.Hindsight(jrp.goals.DistanceReward(0.1), strategy=jrp.goals.Offset(5))
+    """
 
     k: Numbers
 
@@ -76,11 +119,17 @@ class Offset(Strategy):
 
 @settings
 class Geometric(Strategy):
-    """s_t+k, for k >= 1 with weight `gamma**(k - 1)`.
+    """A later observation, near ones more often: s_t+k, for k >= 1 with weight `gamma**(k - 1)`.
 
     Attributes:
+        gamma: From 0 to 1, usually the discount factor. It may be traced.
         tail: The weight past T piles up on s_T with `"clip"`, as in OGBench, or is spread over
             the rest with `"renormalize"`, as in JaxGCRL.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> strategy = jrp.goals.Geometric(0.99)
+        >>> hindsight = jrp.Hindsight(jrp.goals.DistanceReward(0.1), strategy=strategy)
     """
 
     gamma: Scalar
@@ -91,7 +140,8 @@ class Geometric(Strategy):
         store(self, gamma=fraction("gamma", self.gamma))
 
     def choose(self, key: Array, reader: Reader) -> Array:
-        # Inverts the geometric distribution function. With gamma = 1 that would be 0 / 0.
+        # P(k > n) = gamma**n, so a uniform quantile q gives k = 1 + floor(log(1 - q) / log(gamma)).
+        # For gamma = 1 that divides by zero, and its limit is taken instead.
         log_gamma = jnp.log(jnp.asarray(self.gamma, jnp.float32))
         available = (reader.steps_after + 1).astype(jnp.float32)
         quantile, if_gamma_is_one = randomness.quantile(key), available
@@ -104,7 +154,17 @@ class Geometric(Strategy):
 
 @settings
 class Mix(Strategy):
-    """For each row, one of `(weight, strategy)`, with chance in proportion to its weight."""
+    """One of several strategies, picked anew for each row.
+
+    Attributes:
+        options: Pairs of `(weight, strategy)`. Chances are in proportion to the weights, which may
+            be traced.
+
+    Examples:
+        >>> from jaxreplay import goals
+        >>> goals.Mix([(3, goals.Future()), (1, goals.Random())]).options
+        ((3.0, Future()), (1.0, Random()))
+    """
 
     options: Sequence[tuple[Scalar, Strategy]]
 

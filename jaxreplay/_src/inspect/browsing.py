@@ -37,16 +37,21 @@ class Outline(View[CustomBatch]):
 def episode_table(state: State) -> dict[str, np.ndarray]:
     """A column for each fact about the held episodes, as `pandas.DataFrame` takes them.
 
+    Args:
+        state: A state or a `Buffer`.
+
     Returns:
         `env`; `start`, the position of the first held step; `length` and the undiscounted `return`,
         both of the held steps; `evicted`, how many earlier ones are gone; and `ending`, which is
         `"terminated"`, `"truncated"` or `"open"`. A reward of several numbers gives `return_0` etc.
 
-    >>> import jaxreplay as jrp
-    >>> step = jrp.Step(obs=0, action=0, reward=2.0, next_obs=1, terminated=True, truncated=False)
-    >>> table = jrp.episode_table(jrp.add(jrp.init(step, capacity=10), step))
-    >>> table["return"].tolist(), table["ending"].tolist()
-    ([2.0], ['terminated'])
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> table = jrp.episode_table(state)
+        >>> table["return"].tolist(), table["ending"].tolist()
+        ([1.0], ['open'])
     """
     check_state(state)
     check_has_episodes(state)
@@ -69,7 +74,22 @@ def episode_table(state: State) -> dict[str, np.ndarray]:
 
 @takes_buffer
 def read_episode(state: State, index: Index) -> Step:
-    """The held steps of the episode that one transition belongs to, as `[time, ...]` arrays."""
+    """Reads the episode that one transition belongs to.
+
+    Args:
+        state: A state or a `Buffer`.
+        index: One held transition.
+
+    Returns:
+        The episode's held steps, as NumPy arrays of shape `[time, ...]`.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> jrp.read_episode(state, jrp.locate(state, 0)).next_obs.tolist()
+        [0.5]
+    """
     check_index(index)
     if index.shape:
         raise ValueError(
@@ -79,7 +99,8 @@ def read_episode(state: State, index: Index) -> Step:
     if not here.valid:
         raise ValueError("index names no held transition: it was evicted, or is out of range.")
     before, length = int(here.data["before"]), int(here.data["before"] + here.data["after"]) + 1
-    # Lengths round up to a power of two, so that few of them compile.
+    # Names the episode's steps by their 64-bit counts. Each length of index compiles anew, so it
+    # is rounded up to a power of two, and the surplus is cut off afterwards.
     count = int(here.index.era) << 32 | int(here.index.serial)
     counts = count - before + np.arange(1 << (length - 1).bit_length(), dtype=np.int64)
     fields: Any = np.full(counts.shape, here.index.env), *np.array([counts, counts >> 32], "u4")

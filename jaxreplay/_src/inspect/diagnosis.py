@@ -22,7 +22,13 @@ _MIN_EPISODES = 8
 
 
 class DiagnosisWarning(UserWarning):
-    """A `Buffer` has found a likely mistake in what it was given. `diagnose` finds it again."""
+    """A `Buffer` has found a likely mistake in what it was given. `diagnose` finds it again.
+
+    Examples:
+        >>> import warnings, jaxreplay as jrp
+        >>> with warnings.catch_warnings(action="error", category=jrp.DiagnosisWarning):
+        ...     pass  # A training loop in here stops at the first finding.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +41,14 @@ class Finding:
         example: One such transition, for `get` or `read_episode`.
         cause: What was seen, and what usually leads to it.
         remedy: What to change.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> (finding,) = jrp.diagnose(jrp.add(state, step.replace(reward=float("inf"))))
+        >>> finding.kind, int(finding.example.serial)
+        ('not_finite', 2)
     """
 
     kind: Kind
@@ -58,11 +72,12 @@ def diagnose(state: State) -> list[Finding]:
     Returns:
         The findings; none if all is well.
 
-    >>> import jaxreplay as jrp
-    >>> step = jrp.Step(0.0, 0, reward=float("nan"), next_obs=1.0, terminated=0, truncated=0)
-    >>> (finding,) = jrp.diagnose(jrp.add(jrp.init(step, capacity=10), step))
-    >>> finding.kind, finding.count
-    ('not_finite', 1)
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, float("nan"), 0.5, False, False)
+        >>> (finding,) = jrp.diagnose(jrp.add(jrp.init(step, capacity=10), step))
+        >>> finding.kind, finding.count
+        ('not_finite', 1)
     """
     check_state(state)
     return _findings(state)
@@ -90,17 +105,17 @@ def _findings(state: State, counts: np.ndarray | None = None) -> list[Finding]:
     ]
 
 
-def _finding(kind: Kind, steps: Steps, rows: np.ndarray, cause: str, remedy: str) -> Finding:
-    example = steps["index"][rows[0]]
-    return Finding(kind, len(rows), example, cause, remedy)
+def _finding(kind: Kind, steps: Steps, found: np.ndarray, cause: str, remedy: str) -> Finding:
+    example = steps["index"][found[0]]
+    return Finding(kind, len(found), example, cause, remedy)
 
 
 def _reset_observations(steps: Steps) -> Iterator[Finding]:
-    if len(rows := ends_at_reset(steps)):
+    if len(found := ends_at_reset(steps)):
         yield _finding(
             "reset_observations",
             steps,
-            rows,
+            found,
             "An episode's last observation is the next one's first, nearly every time. Unless the "
             "env really goes on after its flags, the observation after an automatic reset was "
             "stored as next_obs, or the filler step that returns it was stored.",
@@ -111,13 +126,13 @@ def _reset_observations(steps: Steps) -> Iterator[Finding]:
 
 def _cut_episodes(state: State, steps: Steps) -> Iterator[Finding]:
     streams = streams_of(state)
-    rows = np.flatnonzero(steps["is_last"] & ~steps["is_flagged"] & (steps["elapsed"] == 0))
+    found = np.flatnonzero(steps["is_last"] & ~steps["is_flagged"] & (steps["elapsed"] == 0))
     is_usual = streams.unflagged_resets.sum() > streams.written.sum() / 2
-    if is_usual and len(rows) >= _MIN_EPISODES:
+    if is_usual and len(found) >= _MIN_EPISODES:
         yield _finding(
             "cut_episodes",
             steps,
-            rows,
+            found,
             "Most steps' obs is not the previous next_obs, so their episodes are cut after one "
             "step, and n-step returns, stacks and sequences have nothing to join. Usually "
             "observations are renormalized between steps, or several envs write to one.",

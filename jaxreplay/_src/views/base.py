@@ -28,10 +28,18 @@ class Batch(Replaceable):
         probability: The chance that one draw picks this transition. It is `None` for uniform draws
             of `Episodes`, `"inside"` and strides within episodes, whose starts are not counted.
         valid: False where the row could not be filled. Such a row holds zeros.
-        relabeled: Whether `relabel` gave the row a new goal.
+        relabeled: Whether hindsight gave the row a new goal.
         goal_index: The transition that gave that goal; it names nothing in other rows.
         view: The view that read the row, which `relabel` reads it through again. To join batches
             of different views, first drop it with `batch.replace(view=None)`.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> batch = jrp.get(state, jrp.locate(state, [0, 1]))
+        >>> batch.valid.tolist(), batch.weight.tolist()
+        ([True, False], [1.0, 0.0])
     """
 
     _: dataclasses.KW_ONLY
@@ -51,7 +59,22 @@ class Batch(Replaceable):
 
 @record
 class CustomBatch(Batch):
-    """Rows of a view that returns a plain pytree, which is `data`."""
+    """Rows of a view of your own, with the fields of every `Batch`.
+
+    Attributes:
+        data: What the view's `read` returned, with the batch axes in front of every leaf.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> @jrp.settings
+        ... class Change(jrp.View):
+        ...     def read(self, reader):
+        ...         return reader.obs(1) - reader.obs(0)
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> float(jrp.get(state, jrp.locate(state, 0), Change()).data)
+        0.5
+    """
 
     data: PyTree
 
@@ -69,7 +92,10 @@ else:
 
 
 class View(abc.ABC, Generic[RowBatch]):
-    """Reads one row of a batch. A view is a pytree of scalars, which may be traced.
+    """Says what a row holds. For a view of your own, subclass it under `@settings`.
+
+    A view is a pytree of scalars, which may be traced. Define `read`, and override the attributes
+    that apply.
 
     Attributes:
         history: How many earlier steps a row needs. One that has lost any to eviction is not drawn.
@@ -77,6 +103,16 @@ class View(abc.ABC, Generic[RowBatch]):
         span: The most steps that a row covers, from the drawn one on. Hindsight looks that far for
             a step at which the new goal ends the episode.
         starts: Which transitions a row may start at.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> @jrp.settings
+        ... class WithPrevious(jrp.View):
+        ...     history = 1
+        ...     def read(self, reader):
+        ...         return {"previous": reader.obs(-1), "obs": reader.obs(0)}
+        >>> WithPrevious().history, WithPrevious().starts == jrp.Starts()
+        (1, True)
     """
 
     history: Any = 0
@@ -86,7 +122,14 @@ class View(abc.ABC, Generic[RowBatch]):
 
     @abc.abstractmethod
     def read(self, reader: Reader) -> PyTree:
-        """One row, with no batch axis: any pytree, which becomes `batch.data`."""
+        """Reads one row, with no batch axis.
+
+        Args:
+            reader: The drawn transition and the episode around it.
+
+        Returns:
+            Any pytree, which becomes `batch.data`.
+        """
 
 
 def check_view(view: View[Any]) -> None:

@@ -11,7 +11,7 @@ from jaxreplay._src.base.pytrees import along_leading_axes, at_least_float32, ze
 
 
 def powers(gamma: Any, highest: int, reward_dtype: Any) -> Array:
-    """`gamma**0..gamma**highest`."""
+    """`[gamma**0, ..., gamma**highest]`, in a dtype fit for summing such rewards."""
     gamma = jnp.asarray(gamma, at_least_float32(reward_dtype))
     return lax.associative_scan(jnp.multiply, jnp.where(jnp.arange(highest + 1) == 0, 1, gamma))
 

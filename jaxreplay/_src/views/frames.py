@@ -28,4 +28,5 @@ def read_frames(reader: Reader, offset: Any, frame_stack: int | None, padding: P
 
 
 def frames_are_held(reader: Reader, offset: Any, frame_stack: int | None) -> Array:
+    """Whether no frame that `read_frames` needs has been evicted. Padding needs none."""
     return reader.steps_before >= jnp.minimum((frame_stack or 1) - 1 - offset, reader.elapsed)

@@ -16,6 +16,12 @@ class ItemBatch(Batch):
     Attributes:
         data: The items; runs have a time axis after the batch axes.
         step_index: The index of each item of a run; `None` for single items.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> state = jrp.extend(jrp.init_items(0, capacity=10), [7, 8])
+        >>> jrp.get(state, jrp.locate(state, [0, 1])).data.tolist()
+        [7, 8]
     """
 
     data: PyTree
@@ -29,6 +35,12 @@ class Items(View[ItemBatch]):
     Attributes:
         length: Reads runs of that many consecutive items of one env. Only full runs are drawn.
         stride: Makes every so many items a start, counted from the env's first.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> state = jrp.extend(jrp.init_items(0, capacity=10), [7, 8])
+        >>> jrp.get(state, jrp.locate(state, 0), jrp.Items(length=2)).data.tolist()
+        [7, 8]
     """
 
     length: int | None = static(default=None)

@@ -28,7 +28,20 @@ Boundary = Literal["pad", "inside", "cross"]
 
 @record
 class Timesteps(Replaceable):
-    """The fields of a `SequenceBatch` that have a time axis, and no others."""
+    """The fields of a `SequenceBatch` that have a time axis, and no others.
+
+    Attributes:
+        obs, action, reward, next_obs, terminated, truncated, extras: As in `Step`.
+        mask, is_first, step_index: As in `SequenceBatch`.
+
+    Examples:
+        >>> import jax, jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> batch = jrp.get(state, jrp.locate(state, [0]), jrp.Sequences(2))
+        >>> jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch.timesteps).reward.shape
+        (2, 1)
+    """
 
     obs: PyTree
     action: PyTree
@@ -47,9 +60,18 @@ class SequenceBatch(Batch, Timesteps):
     """Rows of `Sequences`: the fields of `Step`, with a time axis after the batch axes.
 
     Attributes:
+        obs, action, reward, next_obs, terminated, truncated, extras: As in `Step`.
         mask: False for padding, which holds zeros.
         is_first: Marks an episode's true first step.
         step_index: The index of each step. That of padding names nothing.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> batch = jrp.get(state, jrp.locate(state, [0]), jrp.Sequences(2))
+        >>> batch.mask.tolist(), batch.is_first.tolist()
+        ([[True, False]], [[True, False]])
     """
 
     @property
@@ -60,10 +82,18 @@ class SequenceBatch(Batch, Timesteps):
 
 @record
 class EpisodeBatch(SequenceBatch):
-    """Rows of `Episodes`.
+    """Rows of `Episodes`: the fields of a `SequenceBatch`, and one more.
 
     Attributes:
         too_long: Whether the episode goes on past the row, which holds its first steps.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> batch = jrp.get(jrp.end_episode(state), jrp.locate(state, 0), jrp.Episodes(2))
+        >>> bool(batch.too_long)
+        False
     """
 
     too_long: Array
@@ -74,12 +104,21 @@ class Sequences(View[SequenceBatch]):
     """Reads `length` consecutive steps of one env, from the drawn one on.
 
     Attributes:
+        length: The length of the time axis.
         boundary: At an episode's end or the newest step, `"pad"` fills up with zeros. `"inside"`
             draws only full windows within one episode. `"cross"` draws only full windows, which
             run on into the next episodes.
         stride: Makes every so many steps a start, counted from the episode's first step, or under
             `"cross"` from the env's.
         frame_stack, padding: As in `Transitions`. The frame axis follows the time axis.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> batch = jrp.get(state, jrp.locate(state, [0]), jrp.Sequences(2))
+        >>> batch.next_obs.tolist()
+        [[0.5, 0.0]]
     """
 
     length: int = static()
@@ -130,7 +169,19 @@ class Sequences(View[SequenceBatch]):
 
 @settings
 class Episodes(View[EpisodeBatch]):
-    """Reads finished episodes that are held whole, each equally likely, padded to `max_length`."""
+    """Reads finished episodes that are held whole, each equally likely.
+
+    Attributes:
+        max_length: The length of the time axis. Shorter episodes are padded, and longer ones cut.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> batch = jrp.get(jrp.end_episode(state), jrp.locate(state, 0), jrp.Episodes(2))
+        >>> batch.mask.tolist()
+        [True, False]
+    """
 
     max_length: int = static()
 

@@ -36,6 +36,15 @@ class TransitionBatch(Batch):
         steps: The window's length.
         next_action: The action taken at `next_obs`, or zeros.
         has_next_action: Whether there is one.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> state = jrp.add(state, step.replace(obs=0.5, next_obs=2.0))
+        >>> batch = jrp.get(state, jrp.locate(state, 0), jrp.Transitions(n_steps=3, gamma=0.5))
+        >>> int(batch.steps), float(batch.discount)
+        (2, 0.25)
     """
 
     obs: PyTree
@@ -64,6 +73,15 @@ class Transitions(View[TransitionBatch]):
         padding: The frames before an episode's start: `"zeros"`, or its first with `"edge"`.
         complete: Draws only windows that have their full length or reach their episode's end.
         horizon: Shortens `n_steps`. It may be traced, and is then clipped to `1..n_steps`.
+
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+        >>> state = jrp.add(jrp.init(step, capacity=10), step)
+        >>> state = jrp.add(state, step.replace(obs=0.5, next_obs=2.0))
+        >>> batch = jrp.get(state, jrp.locate(state, 0), jrp.Transitions(n_steps=3, gamma=0.5))
+        >>> float(batch.reward), float(batch.next_obs)
+        (1.5, 2.0)
     """
 
     n_steps: int = static(default=1)
@@ -110,8 +128,9 @@ class Transitions(View[TransitionBatch]):
         steps: Any = 1 if self.n_steps == 1 else jnp.minimum(self._length, reader.steps_after + 1)
         has_next_action = steps <= reader.steps_after
         first, following = reader.step(0), reader.step(steps)
-        # The window's last step has flags only if it ends the episode. `following` is then clamped
-        # to that very step, which saves reading it.
+        # `last` is needed for its flags only, and those can be set only if no step follows it in
+        # the episode. In that case the reader has clamped `following` to that very step, which
+        # saves a read; otherwise zeros stand for it.
         last = first if self.n_steps == 1 else zero_unless(~has_next_action, following)
         reward, terminated = first.reward, last.terminated
         discount: Any = DiscountNeedsGamma()
