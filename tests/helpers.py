@@ -84,7 +84,7 @@ def assert_uniform(outcomes, drawn):
     assert_drawn_with(dict.fromkeys(outcomes, 1 / len(outcomes)), drawn)
 
 
-def random_steps(seed, end_rate):
+def random_steps(seed, end_rate, agents=None):
     """One env's steps: a walk over four goals, with every kind of ending."""
     rng, ids = random.Random(seed), itertools.count(1 + 10_000 * (seed % 1000))
 
@@ -95,7 +95,7 @@ def random_steps(seed, end_rate):
     while True:
         ending = rng.choice(["T", "t", "Tt", "unflagged"]) if rng.random() < end_rate else ""
         next_obs = observe(obs["desired_goal"])
-        yield {
+        step = {
             "obs": obs,
             "action": rng.randrange(1, 4),
             "reward": float(rng.randrange(-8, 8)),
@@ -104,22 +104,44 @@ def random_steps(seed, end_rate):
             "truncated": ending in ("t", "Tt"),
             "extras": {"coin": rng.random() < 0.5},
         }
+        if agents:
+            # Unless the episode terminates, any but one of them may.
+            survivor = rng.randrange(agents)
+            step["reward"] = [float(rng.randrange(-8, 8)) for _ in range(agents)]
+            step["terminated"] = [
+                step["terminated"] or (i != survivor and rng.random() < 0.4) for i in range(agents)
+            ]
+        yield step
         obs = observe(rng.randrange(4)) if ending else dict(next_obs)
 
 
+def as_step(step):
+    return jrp.Step(**{k: np.array(v) if isinstance(v, list) else v for k, v in step.items()})
+
+
 def random_history(
-    seed, capacity, envs, mean_episode_length=None, writes=25, lengths=(1, 1, 3), **options
+    seed,
+    capacity,
+    envs,
+    mean_episode_length=None,
+    writes=25,
+    lengths=(1, 1, 3),
+    agents=None,
+    errors=None,
+    **options,
 ):
     """Applies the same random writes to a state and a list model, and yields both after each.
 
-    A state sent in replaces the current one.
+    A state sent in replaces the current one. With `errors`, each step brings one of them.
     """
     rng = random.Random(seed)
-    sources = [random_steps(seed * 10 + env, rng.choice([0.1, 0.3, 1])) for env in range(envs)]
-    garbage = random_steps(999, 0.5)
+    sources = [
+        random_steps(seed * 10 + env, rng.choice([0.1, 0.3, 1]), agents) for env in range(envs)
+    ]
+    garbage = random_steps(999, 0.5, agents)
     model = ListBuffer(capacity, envs, mean_episode_length)
     options |= {"num_envs": envs, "mean_episode_length": mean_episode_length}
-    state = jrp.init(jrp.Step(**next(garbage)), capacity, **options)
+    state = jrp.init(as_step(next(garbage)), capacity, **options)
     for _ in range(writes):
         if rng.random() < 0.15:
             mask = [rng.random() < 0.5 for _ in range(envs)]
@@ -132,11 +154,12 @@ def random_history(
             block = [
                 [next(sources[e] if m else garbage) for e, m in enumerate(row)] for row in mask
             ]
+            own = errors and np.reshape(rng.choices(errors, k=mask.size), mask.shape)
             for t, env in zip(*np.nonzero(mask), strict=True):
-                model.add(env, block[t][env])
-            steps = [stack([jrp.Step(**step) for step in row]) for row in block]
+                model.add(env, block[t][env], errors and own[t, env])
+            steps = [stack([as_step(step) for step in row]) for row in block]
             if length == 1:
-                state = jrp.add(state, steps[0], mask=mask[0])
+                state = jrp.add(state, steps[0], mask=mask[0], errors=errors and own[0])
             else:
-                state = jrp.extend(state, stack(steps), mask=mask)
+                state = jrp.extend(state, stack(steps), mask=mask, errors=own)
         state = (yield state, model) or state

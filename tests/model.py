@@ -15,9 +15,13 @@ class ListBuffer:
         self.oldest = [0] * envs
         self.unflagged_resets = 0
         self.masses, self.largest_mass, self.skipped_priorities = {}, 1, 0
+        self.own_masses = {}
 
-    def add(self, env, step):
+    def add(self, env, step, error=None):
         stream = self.streams[env]
+        if error is not None and math.isfinite(error):
+            self.own_masses[env, len(stream)] = abs(error)
+        self.skipped_priorities += error is not None and not math.isfinite(error)
         if stream and not ends(stream[-1]) and stream[-1]["next_obs"] != step["obs"]:
             stream[-1]["truncated"] = True
             self.unflagged_resets += 1
@@ -89,7 +93,12 @@ class ListBuffer:
         ]
 
     def give_masses(self, names):
-        self.masses = {name: self.masses.get(name, self.largest_mass) for name in names}
+        known = self.own_masses | self.masses
+        self.masses = {name: known.get(name, self.largest_mass) for name in names}
+
+    def among_newest(self, names, count):
+        share = math.ceil(count / len(self.streams))
+        return [(env, t) for env, t in names if t >= len(self.streams[env]) - share]
 
     def update_priorities(self, names, errors):
         known = [(name, e) for name, e in zip(names, errors, strict=True) if name in self.masses]
@@ -109,8 +118,21 @@ class ListBuffer:
             self.evict(env)
 
 
+def terminates(step):
+    flags = step["terminated"]
+    return all(flags) if isinstance(flags, list) else flags
+
+
 def ends(step):
-    return step["terminated"] or step["truncated"]
+    return terminates(step) or step["truncated"]
+
+
+def lives(steps):
+    """For each agent, `steps` with its own reward and flag, up to the one that terminates it."""
+    for agent in range(len(steps[0]["reward"])):
+        own = [s | {k: s[k][agent] for k in ("reward", "terminated")} for s in steps]
+        last = next((i for i, step in enumerate(own) if step["terminated"]), len(own))
+        yield own[: last + 1]
 
 
 def until_end(steps):
@@ -132,17 +154,27 @@ def transition(earlier, steps, n_steps, gamma, frame_stack=None, padding="zeros"
     window = steps[:n_steps]
     first, last = window[0], window[-1]
     has_next_action = len(steps) > len(window)
+
+    def outcome(steps):
+        reward = sum(gamma**k * step["reward"] for k, step in enumerate(steps))
+        terminated = steps[-1]["terminated"]
+        return reward, terminated, 0 if terminated else gamma ** len(window)
+
+    if isinstance(first["terminated"], list):
+        reward, terminated, discount = map(list, zip(*map(outcome, lives(window)), strict=True))
+    else:
+        reward, terminated, discount = outcome(window)
     return {
         "obs": frames([step["obs"] for step in [*earlier, first]], frame_stack, padding),
         "action": first["action"],
         "extras": first["extras"],
-        "reward": sum(gamma**k * step["reward"] for k, step in enumerate(window)),
+        "reward": reward,
         "next_obs": frames(
             [step["obs"] for step in earlier + window] + [last["next_obs"]], frame_stack, padding
         ),
-        "terminated": last["terminated"],
+        "terminated": terminated,
         "truncated": last["truncated"],
-        "discount": 0 if last["terminated"] else gamma ** len(window),
+        "discount": discount,
         "steps": len(window),
         "has_next_action": has_next_action,
         "next_action": steps[len(window)]["action"] if has_next_action else 0,

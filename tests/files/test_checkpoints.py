@@ -110,3 +110,16 @@ def test_arrays_of_another_capacity_are_refused_at_any_first_use(old, tmp_path):
     ]:
         with pytest.raises(ValueError, match=r"do not fit its settings.*capacity=20.*resize"):
             use(state)
+
+
+def test_the_migration_takes_the_sharding_of_like(tmp_path):
+    sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
+    step = jax.tree.map(lambda leaf: np.full(2, leaf), EXAMPLE)
+    ocp.PyTreeCheckpointer().save(
+        tmp_path / "1", {"buffer": jrp.add(prioritized(num_envs=2), step)}
+    )
+    state = jrp.from_checkpoint(
+        arrays_of(tmp_path / "1"), prioritized(num_envs=2, sharding=sharding)
+    )
+    assert state.env_sizes.tolist() == [1, 1]
+    assert state.env_sizes.sharding.is_equivalent_to(sharding, 1)

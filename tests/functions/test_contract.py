@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +22,7 @@ from helpers import (
     rows,
     stack,
 )
-from model import ends, frames, goal_chances, recorded_under, sequence, transition, until_end
+from model import ends, frames, goal_chances, lives, recorded_under, sequence, transition, until_end
 
 import jaxreplay as jrp
 from jaxreplay import goals
@@ -34,7 +35,7 @@ VIEWS = {
     "pad": jrp.Sequences(3, stride=2, frame_stack=2),
     "inside": jrp.Sequences(2, "inside", frame_stack=3, padding="edge"),
     "sparse": jrp.Sequences(2, "inside", stride=3),
-    "cross": jrp.Sequences(3, "cross", stride=2, frame_stack=2),
+    "cross": jrp.Sequences(4, "cross", stride=2, frame_stack=2),
     "episodes": jrp.Episodes(3),
 }
 MIX = [(0.2, ("Current",)), (0.5, ("clip", 0.5)), (0, ("Final",)), (0.3, ("Random",))]
@@ -61,15 +62,17 @@ def build(kind, setting=None):
 
 
 @functools.cache
-def snapshots():
+def snapshots(**options):
     """Buffers of one shape, from barely filled to wrapped many times."""
-    histories = [itertools.islice(random_history(seed, 18, 3), 3, None, 7) for seed in range(4)]
+    histories = [
+        itertools.islice(random_history(seed, 18, 3, **options), 3, None, 7) for seed in range(4)
+    ]
     return [(state, copy.deepcopy(model)) for state, model in itertools.chain(*histories)]
 
 
-def on_snapshots(function):
+def on_snapshots(function, **options):
     """Runs `function(state, key)` on all snapshots in one jitted vmap. Yields (result, model)."""
-    states, models = zip(*snapshots(), strict=True)
+    states, models = zip(*snapshots(**options), strict=True)
     keys = jax.random.split(KEY, len(states))
     results = jax.device_get(jax.jit(jax.vmap(function))(stack(states), keys))
     for i, model in enumerate(models):
@@ -259,6 +262,79 @@ def test_relabeled_rows_are_as_if_recorded_under_the_goal(view, strategy, termin
             )
             assert_reads(row, view, earlier, until_end(steps))
     assert_drawn_with({True: 0.8, False: 0.2}, relabeled)
+
+
+@pytest.mark.parametrize("name", ["everything", "episodes"])
+def test_hindsight_in_a_draw_equals_relabeling_it(name):
+    hindsight = jrp.Hindsight(reward, reached, goals.Offset(jnp.arange(12).reshape(2, 6) % 3))
+
+    def draw(state, key):
+        batch = jrp.sample(state, key, (2, 6), VIEWS[name], hindsight=hindsight)
+        return batch, jrp.relabel(
+            state, key, jrp.sample(state, key, (2, 6), VIEWS[name]), hindsight
+        )
+
+    results = [batches for batches, _ in on_snapshots(draw)]
+    chex.assert_trees_all_equal(*map(list, zip(*results, strict=True)))
+    assert any(batch.relabeled.any() for batch, _ in results)
+
+
+@pytest.mark.parametrize(
+    ("name", "priority"),
+    [("everything", None), ("sparse", None), ("cross", jrp.Priority(view=VIEWS["cross"]))],
+)
+def test_draws_among_the_newest(name, priority):
+    def draw(state, key):
+        newest = 5 + jrp.size(state) % 12
+        batch = jrp.sample(state, key, 300, VIEWS[name], newest=newest)
+        return newest, batch, jrp.can_sample(state, jnp.arange(1, 19), VIEWS[name], newest=newest)
+
+    for (newest, batch, enough), model in on_snapshots(
+        draw, **{"priority": priority} if priority else {}
+    ):
+        names = model.among_newest(eligible(model, VIEWS[name]), newest)
+        assert (enough.sum(), batch.valid.any()) == (len(names), bool(names))
+        if names:
+            assert_uniform(names, [name_of(index) for index in rows(batch.index)])
+
+
+def test_each_agent_has_its_own_return():
+    def read(state, _):
+        index = all_indices(state)
+        batches = [jrp.get(state, index, VIEWS[name]) for name in ("three steps", "everything")]
+        return batches, jrp.returns_to_go(state, index, 0.5), state.env_sizes
+
+    for (batches, returns, sizes), model in on_snapshots(read, agents=2):
+        assert sizes.tolist() == [
+            len(s) - t for s, t in zip(model.streams, model.oldest, strict=True)
+        ]
+        for batch, name in zip(batches, ("three steps", "everything"), strict=True):
+            held = [row for row in rows(batch) if row.valid]
+            assert [name_of(row.index) for row in held] == eligible(model, VIEWS[name])
+            for row in held:
+                assert_as_stored(row, model, VIEWS[name])
+        expected = [
+            [sum(0.5**k * step["reward"] for k, step in enumerate(life)) for life in lives(steps)]
+            for steps in (model.rest_of_episode(*name) for name in model.held())
+        ]
+        assert returns[batches[0].valid].tolist() == expected
+
+
+def test_windows_follow_new_rewards():
+    def rewrite(state, _):
+        index = all_indices(state, repeats=2)
+        rewards = index.serial.astype(float) + jnp.repeat(jnp.array([99.0, 0.0]), 18)
+        state = jrp.update_rewards(state, index, rewards, mask=index.serial % 3 > 0)
+        return jrp.get(state, all_indices(state), VIEWS["three steps"])
+
+    for batch, model in on_snapshots(rewrite):
+        model = copy.deepcopy(model)
+        for env, t in model.held():
+            if (t + 1) % 3:
+                model.streams[env][t]["reward"] = t + 1
+        for row in rows(batch):
+            if row.valid:
+                assert_as_stored(row, model, VIEWS["three steps"])
 
 
 def test_returns_to_go():

@@ -188,6 +188,9 @@ def test_a_transformed_batch_is_refused_and_an_older_one_is_not(view):
         with pytest.raises(ValueError, match=rf"batch\.{name} is not as.*before transforming"):
             jrp.relabel(state, KEY, dataclasses.replace(batch, **{name: scaled}), hindsight)
 
+    with pytest.raises(ValueError, match=r"batch\.reward is not as"):
+        jrp.relabel(state, KEY, batch.replace(reward=batch.reward * np.nan), hindsight)
+
     # Since the draw, windows have grown, a step was evicted, and extras have changed.
     state = jrp.update_extras(jrp.add(state, step(4)), batch.index, np.ones(16, int))
     once = jrp.relabel(state, KEY, batch, hindsight)

@@ -100,6 +100,41 @@ def test_an_env_that_goes_on_after_its_flags_gives_no_finding():
     assert kinds(state_of(steps)) == []
 
 
+def test_rollouts_that_end_while_the_env_goes_on_give_no_finding():
+    steps = rightly(play("FrozenLake-v1"))
+    flagged = [
+        step.replace(truncated=t % 7 == 6 and not step.terminated) for t, step in enumerate(steps)
+    ]
+    assert kinds(state_of(flagged)) == []
+
+    noise = np.random.default_rng(0).normal(size=(STEPS + 1, 4)).astype(np.float32)
+    state = jrp.init(jrp.Step(noise[0], 0, 0.0, noise[0], False, False), STEPS)
+    for t in range(STEPS):
+        state = jrp.add(state, jrp.Step(noise[t], 0, 0.0, noise[t + 1], False, False))
+        state = jrp.end_episode(state, t % 20 == 19)
+    assert kinds(state) == []
+
+
+def test_fillers_are_found_where_a_game_stands_still_at_its_end():
+    seen = [[100 * game + min(t, 16) ** 2 % 97 for t in range(20)] for game in range(STEPS // 19)]
+    obs = np.ravel(seen)
+    steps = [jrp.Step(obs[t], 0, 0.0, obs[t + 1], t % 20 == 18, False) for t in range(STEPS)]
+    assert kinds(state_of(steps)) == ["reset_observations"]
+
+
+def test_a_buffer_waits_for_episode_ends_and_looks_at_every_env():
+    t, env = np.arange(3000)[:, None], np.arange(16)
+    obs, next_obs = (np.float32(k % 1000 + 1000 * (k // 1000 + 9 * env)) for k in (t, t + 1))
+    next_obs[999::1000] = obs[::1000] = env - 99
+    reward = np.where(env == 9, np.nan, 0 * obs)
+    steps = jrp.Step(obs, 0 * obs, reward, next_obs, obs < -999, (t + 0 * env) % 1000 == 999)
+    buffer = jrp.Buffer(jax.tree.map(lambda leaf: leaf[0, 0], steps), 16 * 400, num_envs=16)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for start in range(0, 3000, 10):
+            buffer.extend(jax.tree.map(lambda leaf, start=start: leaf[start : start + 10], steps))
+    assert [str(warning.message)[:10] for warning in caught] == ["reset_obse", "not_finite"]
+
+
 def test_renormalized_observations_are_found_and_shuffled_steps_are_not():
     steps = renormalized(play("CartPole-v1"))
     (finding,) = jrp.diagnose(state_of(steps))

@@ -41,23 +41,24 @@ def chances(state):
     return pytest.approx(read_all(state).probability.tolist())
 
 
+OWN = [0, 2, -5, 11, math.nan]
+
+
 @pytest.mark.parametrize(
-    ("view", "has_mass", "mean_episode_length"),
+    ("view", "has_mass", "mean_episode_length", "errors"),
     [
-        (jrp.Transitions(3, 0.5, frame_stack=2, complete=True), jrp.Transitions(), 4),
-        (jrp.Sequences(3, "inside", stride=2, frame_stack=2), jrp.Sequences(3, "inside", 2), 4),
-        (jrp.Sequences(3, "cross", stride=2), jrp.Sequences(1, "cross", 2), None),
-        (jrp.Episodes(2), jrp.Episodes(2), None),
+        (jrp.Transitions(3, 0.5, frame_stack=2, complete=True), jrp.Transitions(), 4, None),
+        (jrp.Sequences(3, "inside", 2, frame_stack=2), jrp.Sequences(3, "inside", 2), 4, OWN),
+        (jrp.Sequences(3, "cross", stride=2), jrp.Sequences(1, "cross", 2), None, OWN),
+        (jrp.Episodes(2), jrp.Episodes(2), None, OWN),
     ],
     ids=["transitions", "inside", "cross", "episodes"],
 )
-def test_masses_follow_every_write(view, has_mass, mean_episode_length):
-    priority = jrp.Priority(alpha=1, epsilon=0, view=view)
+def test_masses_follow_every_write(view, has_mass, mean_episode_length, errors):
+    options = {"priority": jrp.Priority(alpha=1, epsilon=0, view=view), "errors": errors}
     for seed in range(8):
         rng, seen, state = random.Random(seed), [], None
-        history = random_history(
-            seed, 16, 2, mean_episode_length, 30, (1, 1, 1, 9), priority=priority
-        )
+        history = random_history(seed, 16, 2, mean_episode_length, 30, (1, 1, 1, 9), **options)
         for _ in range(30):
             state, model = history.send(state)
             model.give_masses(eligible(model, has_mass))
@@ -65,12 +66,12 @@ def test_masses_follow_every_write(view, has_mass, mean_episode_length):
             # Stale, repeated and empty indices among them.
             seen = [*seen[-32:], *rows(all_indices(state))]
             updated = rng.choices(seen, k=6)
-            errors = rng.choices([0, 1, -3, 7, 40, math.nan, -math.inf], k=6)
+            given = rng.choices([0, 1, -3, 7, 40, math.nan, -math.inf], k=6)
             mask = [rng.random() < 0.8 for _ in updated]
             index = jax.tree.map(np.astype, stack(updated), jrp.Index("i4", "u4", "u4"))
-            state = jrp.update_priorities(state, index, errors, mask=mask)
+            state = jrp.update_priorities(state, index, given, mask=mask)
             names = [name_of(i) if m else None for i, m in zip(updated, mask, strict=True)]
-            model.update_priorities(names, errors)
+            model.update_priorities(names, given)
 
             masses = {name: model.masses[name] for name in eligible(model, view)}
             total = sum(masses.values())
@@ -191,6 +192,19 @@ def test_can_sample_agrees_with_a_uniform_draw_from_a_prioritized_state():
     assert jrp.can_sample(state, 1, jrp.Episodes(2), prioritized=False)
 
 
+def test_a_mass_that_waits_for_its_window_counts_as_none_and_survives_files(tmp_path):
+    view = jrp.Sequences(3, "inside")
+    state = jrp.init(scalar_step(), 5000, priority=jrp.Priority(1, 0, view))
+    for t, error in enumerate([1, 2, 5]):
+        state = jrp.add(state, scalar_step(t), errors=error)
+    assert read_all(state, view).probability.tolist() == [1]
+    jrp.save(tmp_path / "buffer.npz", jrp.resize(state, 5000))
+    state = jrp.load(tmp_path / "buffer.npz")
+    for t in (3, 4):
+        state = jrp.add(state, scalar_step(t), errors=9)
+    assert read_all(state, view).probability.tolist() == [1 / 8, 2 / 8, 5 / 8]
+
+
 def test_a_stale_index_leaves_its_slots_new_step_alone():
     state = with_errors([1.0] * 4)
     stale = jrp.locate(state, 0)
@@ -261,6 +275,9 @@ def test_without_any_mass_traced_rows_are_invalid():
         (lambda s: jrp.sample(s, KEY, 1, jrp.Sequences(2, "cross", 2)), r"Priority\(view="),
         (lambda s: jrp.sample(s, KEY, 1, jrp.Episodes(2)), r"Priority\(view="),
         (lambda s: jrp.can_sample(s, 1, jrp.Episodes(2)), r"Priority\(view=.*can_sample"),
+        (lambda s: jrp.add(s, scalar_step(), errors=[1], donate=True), r"shape of mask, \(\)"),
+        (lambda s: jrp.sample(s, KEY, 1, newest=0), "newest must be at least 1"),
+        (lambda s: jrp.sample(s, KEY, 1, newest=0.5), "newest must hold integers"),
         (lambda s: jrp.sample(s, KEY, 1, beta=-1), "beta must be between"),
         (lambda _: jrp.sample(filled([scalar_step()], 4), KEY, 1, prioritized=True), "priority="),
         (lambda _: jrp.sample(with_errors([0.0]), KEY, (3000, 2)), "have priority 0"),

@@ -132,3 +132,21 @@ def test_crossing_sequences_cannot_be_relabeled():
 def test_bad_settings(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_timesteps_hold_just_the_fields_with_a_time_axis():
+    state = filled([scalar_step(t, truncated=t == 2) for t in range(3)], 4)
+    batch = jrp.sample(state, KEY, 2, jrp.Episodes(4))
+    by_time = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1)[1:], batch.timesteps)
+    assert by_time.obs.tolist() == [[1, 1], [2, 2], [0, 0]]
+    assert by_time.step_index.serial[:, 0].tolist() == [2, 3, 0]
+
+
+def test_batches_of_different_windows_join_without_their_views():
+    state = filled([scalar_step(t, reward=1.0) for t in range(3)], 4)
+    index = jrp.locate(state, [0])
+    batches = [jrp.get(state, index, jrp.Transitions(n, 0.5)).replace(view=None) for n in (1, 3)]
+    joined = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *batches)
+    assert (joined.reward.tolist(), joined.discount.tolist()) == ([1, 1.75], [0.5, 0.125])
+    with pytest.raises(ValueError, match="before dropping it"):
+        jrp.relabel(state, KEY, joined, jrp.Hindsight(lambda *_: 0.0))
