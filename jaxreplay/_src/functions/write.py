@@ -129,9 +129,9 @@ def _append(state: State, steps: Any, mask: Array | None, errors: Array | None) 
         lambda x: x.reshape(block + x.shape[len(axes) :]), (steps, mask, errors)
     )
     mask = jnp.ones(block, bool) if mask is None else mask
-    # JAX 0.10 copies a ring unless it can tell that every read of it comes before the next write.
-    # The previous write read the rings to work out the sizes and the masses, so this write is made
-    # to depend on those two. The mask's values do not change.
+    # JAX 0.10: it copies a ring unless it can tell that every read of it comes before the next
+    # write. The previous write read the rings to work out the sizes and the masses, so this one is
+    # made to depend on those two. The mask's values do not change.
     if state.evicts_early:
         mask &= true_after(state.cursor.size)
     if state.priorities and state.priorities.starts != Starts():
