@@ -53,7 +53,7 @@ class StoredArray:
 @contextmanager
 def open_npz(path: Path) -> Iterator[dict[str, StoredArray]]:
     """The arrays by name. Damage raises `ValueError`, also where it shows only while reading."""
-    with _local_file(path).open("rb") as file, ExitStack() as members:
+    with local_file(path).open("rb") as file, ExitStack() as members:
         try:
             yield _open_members(file, members)
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
@@ -96,7 +96,7 @@ def write_npz(path: Path, arrays: Mapping[str, Blocks]) -> None:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """A file that replaces `path` only once all of it is on disk."""
-    target = _local_file(path).resolve()
+    target = local_file(path).resolve()
     # A rename ignores the old file's permissions, and `os.access` lets root write anything.
     if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
         raise PermissionError(f"{path} is read-only. Make it writable, or pass another path.")
@@ -114,7 +114,7 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def _local_file(path: Path) -> pathlib.Path:
+def local_file(path: Path) -> pathlib.Path:
     """`path`, which must name a regular file or one that does not exist yet."""
     text = os.path.expanduser(os.fsdecode(path))
     if _URL.match(text):
