@@ -43,10 +43,11 @@ def buffer_for(work: Workload) -> Buffer:
         return jrp.extend(state, steps, mask=mask)
 
     def sample(state: jrp.State, key: Array) -> Any:
-        batch = jrp.sample(state, key, work.batch_size, work.view, replace=work.replace, beta=BETA)
+        options = {"replace": work.replace, "hindsight": HINDSIGHT if work.hindsight else None}
+        batch = jrp.sample(state, key, work.batch_size, work.view, beta=BETA, **options)
         if work.returns:
             return batch, jrp.returns_to_go(state, batch.index, GAMMA)
-        return jrp.relabel(state, key, batch, HINDSIGHT) if work.hindsight else batch
+        return batch
 
     def update(state: jrp.State, batch: jrp.Batch, errors: Array) -> jrp.State:
         return jrp.update_priorities(state, batch.index, errors, donate=True)
