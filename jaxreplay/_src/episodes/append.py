@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from jaxreplay._src.base.gather import take
 from jaxreplay._src.base.pytrees import PyTree, select
-from jaxreplay._src.episodes.continuity import continues
+from jaxreplay._src.episodes.continuity import are_identical, continues
 from jaxreplay._src.episodes.records import (
     MAX_EPISODE_LENGTH,
     Cursor,
@@ -27,7 +27,7 @@ def append_records(state: State, records: PyTree, mask: Array) -> State:
     """Writes the ring of steps and moves the cursor. That is all that plain items need."""
     ring, cursor = state.steps, state.cursor
     count = running(jnp.add, mask.astype(jnp.int32))
-    slot = ring.ahead(cursor.step_slot[None], count)
+    slot = ring.ahead(cursor.step_slot[None], count, at_most=len(mask))
     serial = cursor.serial + count[-1].astype(jnp.uint32)
     return state.replace(
         # A block can be longer than a ring. What it would overwrite of itself is never written.
@@ -43,19 +43,15 @@ def append_records(state: State, records: PyTree, mask: Array) -> State:
 
 def append_steps(state: State, steps: Step, mask: Array) -> State:
     """Finds where episodes start among the steps in `mask`, and writes all three rings."""
-    time, envs = mask.shape
+    time = len(mask)
     observations, cursor = state.observations, _with_time_axis(state.cursor)
 
     terminal = is_terminal(steps)
     ends = terminal | steps.truncated
     after_end = _previous(cursor.open_length == 0, ends, mask)
 
-    def previous_obs() -> PyTree:
-        env = jnp.arange(envs, dtype=jnp.int32)[None]
-        return _previous(state.observations.read(env, cursor.next_obs_slot), steps.next_obs, mask)
-
     # A step starts an episode after a flag, or where its obs is not the previous next_obs.
-    is_first = mask & ~continues(previous_obs, steps.obs, among=mask & ~after_end)
+    is_first = mask & ~_continues(state, steps, mask, among=mask & ~after_end)
 
     # Totals within the block, up to and including each step.
     step_count = running(jnp.add, mask.astype(jnp.int32))
@@ -67,7 +63,7 @@ def append_steps(state: State, steps: Step, mask: Array) -> State:
     length = jnp.where(length > MAX_EPISODE_LENGTH, length - _LENGTH_PERIOD, length)
 
     # Only an episode's first step stores its obs. The others' is already there, as a next_obs.
-    next_obs_slot = observations.ahead(cursor.next_obs_slot, obs_count)
+    next_obs_slot = observations.ahead(cursor.next_obs_slot, obs_count, at_most=2 * time)
     later_obs = obs_count[-1:] - obs_count
     observations = observations.write(
         observations.behind(next_obs_slot, jnp.int32(1)),
@@ -76,7 +72,7 @@ def append_steps(state: State, steps: Step, mask: Array) -> State:
     ).write(next_obs_slot, steps.next_obs, where=mask & (later_obs < observations.slots))
 
     # An episode's record is written once per block, by its newest step.
-    episode_slot = state.episodes.ahead(cursor.episode_slot, episode_count)
+    episode_slot = state.episodes.ahead(cursor.episode_slot, episode_count, at_most=time)
     kept = mask & (step_count[-1:] - step_count < state.capacity_per_env)
     episodes = state.episodes.write(
         episode_slot,
@@ -106,6 +102,28 @@ def close_episodes(state: State, mask: Array | None) -> State:
     """Nothing stored changes: a reader sees an episode that finished without a flag."""
     open_length = jnp.where(True if mask is None else mask, 0, state.cursor.open_length)
     return state.replace(cursor=state.cursor.replace(open_length=open_length))
+
+
+def _continues(state: State, steps: Step, mask: Array, among: Array) -> Array:
+    """Which of the steps `among` start at the next_obs of their env's previous step."""
+
+    def stored() -> PyTree:
+        env = jnp.arange(mask.shape[1], dtype=jnp.int32)[None]
+        return state.observations.read(env, state.cursor.next_obs_slot[None])
+
+    def part(tree: PyTree, start: int | None, stop: int | None) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf[start:stop], tree)
+
+    # A step's predecessor is nearly always just before it in the block, which needs no search.
+    def all_identical() -> Array:
+        first = are_identical(stored(), part(steps.obs, 0, 1), among[:1])
+        rest = are_identical(part(steps.next_obs, 0, -1), part(steps.obs, 1, None), among[1:])
+        return first & rest & (mask[:-1] | ~among[1:]).all()
+
+    def previous() -> PyTree:
+        return _previous(stored(), steps.next_obs, mask)
+
+    return continues(previous, steps.obs, among, all_identical if len(mask) > 1 else None)
 
 
 def _with_time_axis(cursor: Cursor) -> Cursor:

@@ -69,9 +69,9 @@ class Reader:
         ring = self._state.observations
         # Each later step has added one observation, and each later episode its first one too.
         ago = self._position.ago + self._episodes_ago + 1 - self._clamp(offset, beyond=1)
-        return ring.read_prefetched(
-            self._position.env, ring.behind(self._cursor.next_obs_slot, ago)
-        )
+        env, offload = self._position.env, self._state.offload
+        stored = ring.read_prefetched(env, ring.behind(self._cursor.next_obs_slot, ago))
+        return offload.with_frames(stored, env, self.valid) if offload else stored
 
     def step(self, offset: Any = 0) -> Step:
         """Step t + offset, for offsets from `-steps_before` to `steps_after`."""

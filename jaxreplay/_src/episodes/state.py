@@ -7,15 +7,25 @@ from how many steps and episodes ago it was written. A buffer of plain items kee
 and nothing in the other two.
 """
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
-from jaxreplay._src.base.pytrees import Replaceable, is_concrete, map_rows, record, saved_as, static
+from jaxreplay._src.base.pytrees import (
+    PyTree,
+    Replaceable,
+    is_concrete,
+    map_rows,
+    record,
+    saved_as,
+    static,
+)
 from jaxreplay._src.episodes.records import Cursor, episode_slot_of
 from jaxreplay._src.inputs.schema import Schema
 from jaxreplay._src.storage.ring import Ring
@@ -30,6 +40,49 @@ if TYPE_CHECKING:
     DefaultBatch = typing_extensions.TypeVar("DefaultBatch", default=Any, covariant=True)
 else:
     DefaultBatch = TypeVar("DefaultBatch", covariant=True)
+
+
+class Offload(Protocol):
+    """Frames that a `Buffer` keeps on the host. `State.observations` has a code for each.
+
+    Attributes:
+        name: The kind of place that they are in.
+        leaves: The types of the offloaded leaves, by their number within an observation.
+        frame_bytes: The size of those leaves together.
+        fingerprint: A key of `State.fingerprint`, at which checkpointers raise.
+    """
+
+    name: str
+    leaves: Mapping[int, Any]
+    frame_bytes: int
+    fingerprint: str
+
+    @property
+    def guarded(self) -> "Offload":
+        """The same, but a read that fails gives zeros, and leaves its error for the `Buffer`."""
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the frames are gone."""
+
+    @property
+    def nbytes(self) -> int:
+        """The room that the frames take."""
+
+    def stored_type(self, obs: PyTree) -> PyTree:
+        """The type of an observation, with codes in place of frames."""
+
+    def as_compared(self, obs: PyTree) -> PyTree:
+        """A block of `obs`, whose codes equal the previous `next_obs`'s where their frames do."""
+
+    def with_frames(self, obs: PyTree, env: Array, valid: Array) -> PyTree:
+        """Stored observations with frames in place of codes, or with zeros where not `valid`."""
+
+    def read(self, leaf: int, env: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        """On the host, one leaf of those frames as rows of bytes."""
+
+    def restore(self, leaf: int, env: np.ndarray, number: np.ndarray, frames: np.ndarray) -> Any:
+        """Stores one leaf of frames that are numbered from 0 per env, and gives their codes."""
 
 
 @record
@@ -73,6 +126,7 @@ class State(Replaceable, Generic[DefaultBatch]):
     schema: Schema = static()
     mean_episode_length: float | None = static()
     shards: Shards = static()
+    offload: Offload | None = static(default=None)
 
     @property
     def capacity(self) -> int:
