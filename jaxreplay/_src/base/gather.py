@@ -11,6 +11,7 @@ from jaxreplay._src.base.bits import as_bits
 from jaxreplay._src.base.jax_0_10 import computed_once
 
 _NO_ENTRY = np.uint32(2**32 - 1)
+_MANY_WRITES = 1024
 _CACHE_BYTES = 2**19
 _CACHE_LINE_BYTES = 64
 # Past this many lines of one item, the processor's own prefetcher has taken over.
@@ -41,6 +42,9 @@ def put(
     # An unwanted write goes out of bounds and is dropped. Selecting between the old and the new
     # array would pass over all of it under vmap.
     first = jnp.where(where, jnp.uint32(index[0]), _NO_ENTRY)
+    if first.size >= _MANY_WRITES:
+        # Fused with the reshape below, the work behind `first` would run one value at a time.
+        first = computed_once(first)
     starts = _stacked([first, *index[1:]]).reshape(len(values), len(index))
     if len(values) == 1:
         # XLA would fuse a lone write into each later reader, and copy the array for each. So add a

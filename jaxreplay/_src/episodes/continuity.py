@@ -1,5 +1,6 @@
 """Whether a step picks up where the previous one left off."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,29 +12,47 @@ from jaxreplay._src.base.bits import as_bits, is_key
 from jaxreplay._src.base.pytrees import PyTree, at_least_float32
 
 
-def continues(previous_next_obs: Callable[[], PyTree], obs: PyTree, among: Array) -> Array:
+def continues(
+    previous_next_obs: Callable[[], PyTree],
+    obs: PyTree,
+    among: Array,
+    all_identical: Callable[[], Array] | None = None,
+) -> Array:
     """Which of the steps `among` have an `obs` that is `previous_next_obs()` up to rounding.
 
-    That is a function, so that each comparison below reads the store within its own kernel. A
-    shared read would be copied to memory first.
+    Args:
+        previous_next_obs: A function, so that each comparison reads the store within its own
+            kernel. A shared read would be copied to memory first.
+        all_identical: A quicker way to see that they all have the same bits. It may miss that.
     """
 
-    def in_all_leaves(matches: Callable[[Array, Array], Array]) -> Array:
-        result = among
-        for a, b in zip(jax.tree.leaves(previous_next_obs()), jax.tree.leaves(obs), strict=True):
-            shape = (*among.shape, a.size // among.size)
-            result &= matches(a.reshape(shape), b.reshape(shape))
-        return result
+    def within_rounding() -> Array:
+        return among & _in_all_leaves(_close, previous_next_obs(), obs, among.shape)
 
     # Nearly always the bits are the same, which is several times cheaper for a CPU to see.
     def bits_first() -> Array:
-        same = in_all_leaves(identical)
-        return lax.cond((same == among).all(), lambda: same, lambda: in_all_leaves(_close))
+        same = all_identical() if all_identical else are_identical(previous_next_obs(), obs, among)
+        return lax.cond(same, lambda: among, within_rounding)
 
-    return lax.platform_dependent(cpu=bits_first, default=lambda: in_all_leaves(_close))
+    return lax.platform_dependent(cpu=bits_first, default=within_rounding)
 
 
-def identical(a: Array, b: Array) -> Array:
+def are_identical(a: PyTree, b: PyTree, among: Array) -> Array:
+    """Whether `a` and `b` have the same bits wherever `among`, along their leading axes, is set."""
+    return (_in_all_leaves(_identical, a, b, among.shape) | ~among).all()
+
+
+def _in_all_leaves(
+    matches: Callable[[Array, Array], Array], a: PyTree, b: PyTree, shape: tuple[int, ...]
+) -> Array:
+    result = jnp.ones(shape, bool)
+    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
+        flat = (*shape, math.prod(x.shape[len(shape) :]))
+        result &= matches(x.reshape(flat), y.reshape(flat))
+    return result
+
+
+def _identical(a: Array, b: Array) -> Array:
     """Whether all bits along the last axis are equal."""
     if is_key(a.dtype) or as_bits(a).dtype not in (jnp.uint8, jnp.uint16, jnp.uint32, jnp.uint64):
         return (a == b).all(-1)
@@ -43,7 +62,7 @@ def identical(a: Array, b: Array) -> Array:
 def _close(a: Array, b: Array) -> Array:
     """Whether all values along the last axis are equal up to float rounding."""
     if not jnp.issubdtype(a.dtype, jnp.inexact):
-        return identical(a, b)
+        return _identical(a, b)
     wide = at_least_float32(a.dtype)
     stored_rounding, computed_rounding = _rounding(a.dtype), _rounding(wide)
     a, b = a.astype(wide), b.astype(wide)

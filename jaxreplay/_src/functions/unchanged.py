@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxreplay._src.base.pytrees import select
 from jaxreplay._src.draws.eligibility import Eligibility
-from jaxreplay._src.episodes.continuity import identical
+from jaxreplay._src.episodes.continuity import are_identical
 from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.reader import Reader
 from jaxreplay._src.episodes.state import State
@@ -63,7 +63,7 @@ def _row_differences(
         result = jnp.bool_(False)
         for a, b in zip(*leaves, strict=True):
             if scale is None:
-                result |= ~identical(a.ravel(), b.ravel())
+                result |= ~are_identical(a, b, jnp.bool_(True))
             else:
                 tolerance = _ROUNDING * jnp.nan_to_num(scale).astype(a.dtype)
                 result |= ~jnp.isclose(a, b, 0, tolerance, equal_nan=True).all()

@@ -55,9 +55,12 @@ class Ring(Replaceable):
         columns = tuple(take(column, *self._index(env, source)) for column in self.columns)
         return ring.replace(columns=columns)
 
-    def ahead(self, slot: Array, count: Array) -> Array:
-        """The slot `count >= 0` places after `slot`."""
-        return lax.rem(slot + count, jnp.int32(self.slots))
+    def ahead(self, slot: Array, count: Array, at_most: int) -> Array:
+        """The slot `0 <= count <= at_most` places after `slot`."""
+        if at_most > self.slots:
+            return lax.rem(slot + count, jnp.int32(self.slots))
+        # Several times quicker than a division.
+        return self.behind(slot, self.slots - count)
 
     def behind(self, slot: Array, count: Array) -> Array:
         """The slot `0 <= count <= slots` places before `slot`."""
