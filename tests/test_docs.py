@@ -3,7 +3,11 @@ import re
 import sys
 import warnings
 
+import jax.numpy as jnp
 import pytest
+
+import jaxreplay as jrp
+from jaxreplay._src.episodes.records import episode_slot_of
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {
@@ -42,12 +46,40 @@ def test_code_blocks_run_and_their_assertions_hold(blocks, tmp_path, monkeypatch
             exec(compile(block, "docs", "exec"), names)
 
 
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / path if path else page
-            assert target.exists(), (page.name, path)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-                anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-                assert anchor in anchors, (page.name, path, anchor)
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_the_picture_of_the_rings_shows_a_real_state():
+    obs = jnp.array([10, 11, 12, 20, 21])
+    steps = jrp.Step(obs, obs, obs, obs + 1, terminated=obs == 12, truncated=obs < 0)
+    state = jrp.extend(jrp.init(jrp.Step(0, 0, 0.0, 0, False, False), capacity=6), steps)
+    picture = (ROOT / "docs/architecture.md").read_text("utf-8").split("```text")[1]
+
+    def drawn(label):
+        entries = re.search(rf"^ *{label}  +(.*)", picture, re.MULTILINE)[1].split()
+        return [int(entry.split(">")[0]) for entry in entries]
+
+    def up_to(newest, ring):
+        slots = jnp.arange(1, int(newest[0]) + 1)
+        return ring.read(jnp.zeros_like(slots), slots)
+
+    records = up_to(state.cursor.step_slot, state.steps)
+    episodes = up_to(state.cursor.episode_slot, state.episodes)
+    assert drawn("action, reward") == records.action.tolist()
+    assert drawn("episode's slot") == episode_slot_of(records.tag).tolist()
+    assert drawn("observations") == up_to(state.cursor.next_obs_slot, state.observations).tolist()
+    assert drawn("last serial") == episodes.last_serial.tolist()
+    assert drawn("length") == episodes.length.tolist()
