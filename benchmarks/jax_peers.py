@@ -22,14 +22,12 @@ from timing import (
     size_of,
     some_errors,
 )
-from workloads import BETA, GAMMA, Workload
+from workloads import BETA, STEP_FIELDS, Fields, Workload
 
 import jaxreplay as jrp
 
 
 def flashbax_contenders(work: Workload) -> Iterator[tuple[str, Contender]]:
-    if work.hindsight:
-        return
     shards = jax.device_count() if work.interface == "sharded" else 1
     share = {name: getattr(work, name) // shards for name in ("envs", "capacity", "batch_size")}
     for name, buffer in flashbax_buffers(dataclasses.replace(work, **share)):
@@ -39,33 +37,39 @@ def flashbax_contenders(work: Workload) -> Iterator[tuple[str, Contender]]:
 
 def brax_contenders(work: Workload) -> Iterator[tuple[str, Contender]]:
     """Its queue stores one dtype, and shifts all of it for each insert once it is full."""
+    is_plain = work.view == Workload().view and not (work.prioritized or work.hindsight)
+    if work.interface != "scan" or not is_plain or work.goals or work.has_pixels:
+        return
     from brax.training.replay_buffers import UniformSamplingQueue
 
-    if dataclasses.replace(work, envs=64, capacity=2**20) != Workload() or work.capacity > 2**20:
-        return
     queue = UniformSamplingQueue(work.capacity, work.example(), work.batch_size)
     buffer = Buffer(
         queue.init(jax.random.key(0)),
         lambda state, steps: queue.insert_internal(state, _as_items(steps)),
         lambda state, key: queue.sample_internal(state.replace(key=key))[1],
+        used=work.used,
     )
     yield "brax", compiled_loop(work, buffer)
 
 
 def flashbax_buffers(work: Workload) -> Iterator[tuple[str, Buffer]]:
     view = work.view
+    if work.hindsight or work.goals:
+        return
     if isinstance(view, jrp.Sequences):
-        yield from _trajectories(work, view.length, view.stride)
-    elif getattr(view, "frame_stack", None):
-        yield from _trajectories(work, view.frame_stack + 1, read=_frame_stacks, successors=False)
-    elif getattr(view, "n_steps", 1) > 1:
-        yield from _trajectories(work, view.n_steps, read=_n_steps)
+        successors = "next_obs" in work.fields
+        yield from _trajectories(work, view.length, view.stride, successors=successors)
+    elif view.frame_stack:
+        read = functools.partial(_frame_stacks, view)
+        yield from _trajectories(work, view.frame_stack + view.n_steps, 1, read, successors=False)
+    elif view.n_steps > 1:
+        yield from _trajectories(work, view.n_steps, read=functools.partial(_n_steps, view))
     else:
         for suffix, items in _variants(
             work, "item", work.capacity, 1, work.batch_size, add_batches=True
         ):
-            yield f"flashbax items{suffix}", _buffer(items, work.example(), _as_items)
-        if not (work.prioritized or isinstance(view, jrp.Items)):
+            yield f"flashbax items{suffix}", _buffer(work, items, work.example(), _as_items)
+        if not work.prioritized:
             # This is its flat buffer, which loses the last observation of a truncated episode.
             for _, pairs in _trajectories(work, 2, read=_pairs, successors=False):
                 yield "flashbax flat", pairs
@@ -85,7 +89,7 @@ def _variants(work: Workload, kind: str, *sizes: int, **options: Any) -> Iterato
             mock.patch.object(modules[1], "validate_device"),
         ):
             make = getattr(flashbax, f"make_prioritised_{kind}_buffer")
-            buffer = make(*sizes, **options, device=device)
+            buffer = make(*sizes, **options, priority_exponent=work.alpha, device=device)
         yield f" ({device})", buffer
 
 
@@ -102,22 +106,26 @@ def _trajectories(
     for suffix, buffer in _variants(work, "trajectory", *sizes, max_length_time_axis=slots):
         yield (
             f"flashbax trajectories{suffix}",
-            _buffer(buffer, stored(work.example()), by_env, read),
+            _buffer(work, buffer, stored(work.example()), by_env, read),
         )
 
 
-def _buffer(theirs: Any, example: jrp.Step, arrange: Any, read: Any = None) -> Buffer:
+def _buffer(
+    work: Workload, theirs: Any, example: jrp.Step, arrange: Any, read: Any = None
+) -> Buffer:
     def sample(state: Any, key: Array) -> Any:
         batch = theirs.sample(state, key)
-        return read(batch.experience) if read else batch
+        steps = Fields(*(getattr(batch.experience, name) for name in STEP_FIELDS))
+        return batch.replace(experience=read(steps) if read else steps)
 
     def update(state: Any, batch: Any, errors: Array) -> Any:
         return theirs.set_priorities(state, batch.indices, errors)
 
     def used(batch: Any) -> Any:
-        if hasattr(batch, "probabilities"):
-            return batch.experience, (batch.probabilities.min() / batch.probabilities) ** BETA
-        return batch
+        if not work.prioritized:
+            return work.used(batch.experience)
+        weight = (batch.probabilities.min() / batch.probabilities) ** BETA
+        return work.used(batch.experience._replace(weight=weight))
 
     return Buffer(
         jax.jit(theirs.init)(example),
@@ -136,27 +144,37 @@ def _at(window: Any, t: Any) -> Any:
     return jax.tree.map(lambda x: x[:, t], window)
 
 
-def _pairs(window: jrp.Step) -> jrp.Step:
-    return dataclasses.replace(_at(window, 0), next_obs=_at(window.obs, 1))
+def _pairs(window: Fields) -> Fields:
+    return _at(window, 0)._replace(next_obs=_at(window.obs, 1))
 
 
-def _n_steps(window: jrp.Step) -> Any:
+def _n_steps(view: jrp.Transitions, window: Fields) -> Fields:
     ends = window.terminated | window.truncated
     counts = jnp.cumsum(ends, 1) - ends == 0
     steps = counts.sum(1)
     last = jax.tree.map(lambda x: x[jnp.arange(len(x)), steps - 1], window)
-    reward = (counts * window.reward * GAMMA ** jnp.arange(ends.shape[1])).sum(1)
-    step = dataclasses.replace(
-        last, obs=window.obs[:, 0], action=window.action[:, 0], reward=reward
+    return last._replace(
+        obs=window.obs[:, 0],
+        action=window.action[:, 0],
+        reward=(counts * window.reward * view.gamma ** jnp.arange(ends.shape[1])).sum(1),
+        discount=view.gamma**steps * ~last.terminated,
     )
-    return step, GAMMA**steps * ~last.terminated
 
 
-def _frame_stacks(window: jrp.Step) -> jrp.Step:
-    ended = (window.terminated | window.truncated).at[:, -2:].set(False)
+def _frame_stacks(view: jrp.Transitions, window: Fields) -> Fields:
+    """Like the flat buffer, this has no last observation of a truncated episode."""
+    now = view.frame_stack - 1
+    ended = (window.terminated | window.truncated).at[:, now:].set(False)
     earlier_episode = jnp.cumsum(ended[:, ::-1], axis=1)[:, ::-1] > 0
-    frames = jnp.where(earlier_episode[..., None, None], 0, window.obs)
-    return dataclasses.replace(_at(window, -2), obs=frames[:, :-1], next_obs=frames[:, 1:])
+    if view.padding == "zeros":
+        frames = jnp.where(
+            jnp.expand_dims(earlier_episode, range(2, window.obs.ndim)), 0, window.obs
+        )
+    else:
+        times = jnp.maximum(jnp.arange(ended.shape[1]), earlier_episode.sum(1, keepdims=True))
+        frames = window.obs[jnp.arange(len(times))[:, None], times]
+    step = _n_steps(view, _at(window, slice(now, -1)))
+    return step._replace(obs=frames[:, : now + 1], next_obs=frames[:, view.n_steps :])
 
 
 def _on_each_device(buffer: Buffer) -> Buffer:
@@ -177,6 +195,7 @@ def _on_each_device(buffer: Buffer) -> Buffer:
         jax.device_put(states, sharding),
         mapped(add, in_specs=(split, PartitionSpec(None, "data"))),
         mapped(sample, in_specs=(split, PartitionSpec())),
+        used=buffer.used,
     )
 
 

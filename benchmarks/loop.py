@@ -1,30 +1,37 @@
 """Times a `Buffer` and a `Recorder` in a Python loop, beside cpprb and Stable-Baselines3."""
 
-import argparse
 import dataclasses
 import functools
 import itertools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import command
 import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
-from host_peers import HostBuffer, baselines_buffer, cpprb_buffer
+import report
+from host_peers import HostBuffer, baselines_buffer, cpprb_buffer, fill, first_env
 from jax import Array
-from ours import HINDSIGHT
-from report import fastest_peer
-from timing import Contender, host_steps, race
-from workloads import BETA, EPISODE_LENGTH, GAMMA, Workload
+from ours import draw_options
+from python_loops import cycles_of, timed, training
+from timing import Contender, figures, host_steps, in_stacks, machine
+from workloads import GAMMA, STEP_FIELDS, Workload
 
 import jaxreplay as jrp
 from jaxreplay.gymnasium import Recorder
 
 FRAMES, FEATURES = 4, 17
-VECTORS = Workload("python", capacity=2**18)
-ATARI = Workload("python", capacity=2**15, batch_size=32, obs="84x84")
+VECTORS = Workload("python", capacity=2**18, fields=STEP_FIELDS[:5])
+ATARI = dataclasses.replace(VECTORS, capacity=2**15, batch_size=32, obs="84x84")
+TINY = (
+    "`batches`, vectors, 1 env",
+    "prioritized in `apply`, vectors, 64 envs",
+    "prioritized, Atari, 1 env",
+    "`Recorder.step` alone, Atari, 64 envs",
+    "3 steps, vectors, 1 env",
+)
 
 
 @jax.jit
@@ -48,17 +55,11 @@ def learn(params: Array, batch: Any) -> tuple[Array, Array]:
 def env_steps(work: Workload) -> list[jrp.Step]:
     """Steps that repeat without a seam, with pixels in stacks as an Atari env gives them."""
     steps = host_steps(work)
-    if work.obs != ATARI.obs:
-        return steps
-    stacks = [np.stack([steps[t - i].obs for i in reversed(range(FRAMES))], 1) for t in range(8)]
-    return [
-        dataclasses.replace(step, obs=stacks[t % 8], next_obs=stacks[(t + 1) % 8])
-        for t, step in enumerate(steps)
-    ]
+    return in_stacks(steps, FRAMES) if work.obs == ATARI.obs else steps
 
 
-def first_env(step: jrp.Step) -> jrp.Step:
-    return jax.tree.map(lambda leaf: leaf[0], step)
+def first_params() -> Array:
+    return jnp.zeros((FEATURES, 6))
 
 
 def ours(work: Workload, device: Any, method: str, steps: list[jrp.Step]) -> Contender:
@@ -69,9 +70,9 @@ def ours(work: Workload, device: Any, method: str, steps: list[jrp.Step]) -> Con
     view, has_frames = work.view, work.obs == ATARI.obs
     if has_frames:
         view = dataclasses.replace(view, frame_stack=FRAMES)
-        options["mean_episode_length"] = EPISODE_LENGTH
+        options["mean_episode_length"] = work.episode_length
     buffer = jrp.Buffer(work.example(), work.capacity, num_envs=work.envs, **options)
-    settings = {"beta": BETA, "hindsight": HINDSIGHT if work.hindsight else None}
+    settings = draw_options(work)
     draw = functools.partial(buffer.sample, work.batch_size, view, **settings)
     if method == "batches":
         draw = buffer.batches(work.batch_size, view, **settings).__next__
@@ -89,10 +90,11 @@ def ours(work: Workload, device: Any, method: str, steps: list[jrp.Step]) -> Con
         return jrp.update_priorities(state, batch.index, errors), params
 
     add = add_newest_frames if has_frames else buffer.add
+    host = HostBuffer(add, sample, buffer.update_priorities if work.prioritized else None)
+    stream = fill(work, host, steps)
     if method == "apply":
-        return cycles_of(work, add, functools.partial(buffer.apply, train), steps)
-    update = buffer.update_priorities if work.prioritized else None
-    return training(work, HostBuffer(add, sample, update), steps)
+        return cycles_of(work, host, stream, functools.partial(buffer.apply, train), first_params())
+    return training(work, host, stream, learn, first_params())
 
 
 def peers(work: Workload, steps: list[jrp.Step]) -> Iterator[tuple[str, HostBuffer, list[Any]]]:
@@ -110,58 +112,13 @@ def peers(work: Workload, steps: list[jrp.Step]) -> Iterator[tuple[str, HostBuff
         yield "cpprb, compressed", buffer, steps
 
 
-def timed(cycle: Callable[[], Any], finish: Callable[[], Any]) -> Contender:
-    def run(cycles: int) -> float:
-        started = time.perf_counter()
-        for _ in range(cycles):
-            cycle()
-        finish()
-        return time.perf_counter() - started
-
-    for _ in range(20):
-        cycle()
-    return Contender(run, megabytes=0)
-
-
-def filled(work: Workload, add: Callable[[jrp.Step], Any], steps: list[Any]) -> Iterator[Any]:
-    """Fills a buffer, and gives the steps that follow."""
-    stream = itertools.cycle(steps)
-    for step in itertools.islice(stream, work.capacity // work.envs + 1):
-        add(step)
-    return stream
-
-
-def cycles_of(
-    work: Workload,
-    add: Callable[[jrp.Step], Any],
-    train: Callable[[Array], Array],
-    steps: list[Any],
-) -> Contender:
-    stream, params = filled(work, add, steps), jnp.zeros((FEATURES, 6))
-
-    def cycle() -> None:
-        nonlocal params
-        add(next(stream))
-        params = train(params)
-
-    return timed(cycle, lambda: params.block_until_ready())
-
-
-def training(work: Workload, buffer: HostBuffer, steps: list[Any]) -> Contender:
-    def train(params: Array) -> Array:
-        batch, index = buffer.sample()
-        params, errors = learn(params, batch)
-        if buffer.update:
-            buffer.update(index, errors)
-        return params
-
-    return cycles_of(work, buffer.add, train, steps)
-
-
 def learning_cell(work: Workload, device: Any, method: str = "sample") -> dict[str, Contender]:
     steps = env_steps(work)
     contenders = {"jaxreplay": ours(work, device, method, steps)}
-    return contenders | {name: training(work, *peer) for name, *peer in peers(work, steps)}
+    for name, buffer, their_steps in peers(work, steps):
+        stream = fill(work, buffer, their_steps)
+        contenders[name] = training(work, buffer, stream, learn, first_params())
+    return contenders
 
 
 class Replay(gymnasium.vector.VectorEnv):
@@ -194,19 +151,20 @@ class Replay(gymnasium.vector.VectorEnv):
 def recording_cell(work: Workload, device: Any) -> dict[str, Contender]:
     steps, options = env_steps(work), {}
     if work.obs == ATARI.obs:
-        options = {"frame_axis": 0, "mean_episode_length": EPISODE_LENGTH}
+        options = {"frame_axis": 0, "mean_episode_length": work.episode_length}
     env = Recorder(Replay(work), work.capacity, device=device, **options)
     env.reset()
-    filled(work, lambda step: env.step(step.action), steps)
     step = functools.partial(env.step, steps[0].action)
+    for _ in range(work.capacity // work.envs + 1):
+        step()
     contenders = {"jaxreplay": timed(step, env.buffer.__len__)}
     for name, buffer, their_steps in peers(work, steps):
-        stream = filled(work, buffer.add, their_steps)
+        stream = fill(work, buffer, their_steps)
         contenders[name] = timed(lambda b=buffer, s=stream: b.add(next(s)), lambda: None)
     return contenders
 
 
-def cells(device: Any) -> Iterator[tuple[str, Callable[[], dict[str, Contender]]]]:
+def cells(device: Any, tiny: bool) -> Iterator[tuple[str, Callable[[], dict[str, Contender]]]]:
     for (data, sizes), envs in itertools.product([("vectors", VECTORS), ("Atari", ATARI)], (1, 64)):
         work = functools.partial(dataclasses.replace, sizes, envs=envs)
         cycles = {
@@ -222,28 +180,23 @@ def cells(device: Any) -> Iterator[tuple[str, Callable[[], dict[str, Contender]]
             cycles["hindsight"] = learning_cell, work(obs="goals", hindsight=True)
         for cycle, (cell, workload, *method) in cycles.items():
             name = f"{cycle}, {data}, {envs} env{'s' * (envs > 1)}"
-            yield name, functools.partial(cell, workload, device, *method)
+            if not tiny or name in TINY:
+                workload = workload.tiny() if tiny else workload
+                yield name, functools.partial(cell, workload, device, *method)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command.parser(__doc__, rounds=21)
     parser.add_argument("only", nargs="*", default=[""], help="parts of the names of cells to run")
-    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument(
         "--host-memory", action="store_true", help="beside an accelerator, keep the buffer off it"
     )
-    args = parser.parse_args()
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
-    print("| Cycle | µs | Fastest peer | µs | Speed-up |\n|---|---|---|---|---|")
-    for name, contenders in cells(jax.devices("cpu")[0] if args.host_memory else None):
-        if not any(part in name for part in args.only):
-            continue
-        times = race(contenders(), args.rounds)
-        peer, ratios = fastest_peer({who: {"microseconds": t} for who, t in times.items()})
-        low, middle, high = np.percentile(ratios, [25, 50, 75])
-        mine, theirs = (f"{np.median(times[who]):.0f}" for who in ("jaxreplay", peer))
-        speed_up = f"**{middle:.2f}** ({low:.2f} to {high:.2f})"
-        print(f"| {name} | {mine} | {peer} | {theirs} | {speed_up} |", flush=True)
+    args = command.parse(parser)
+    print(machine(), report.header("Cycle", "µs", "Fastest peer", "µs", "Speed-up"), sep="\n\n")
+    for name, contenders in cells(jax.devices("cpu")[0] if args.host_memory else None, args.tiny):
+        if any(part in name for part in args.only):
+            cell = figures(contenders(), args.rounds)
+            print(report.line(name, *report.comparison(cell)), flush=True)
 
 
 if __name__ == "__main__":

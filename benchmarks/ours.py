@@ -1,11 +1,11 @@
 """jaxreplay's side of each cell, and the floor."""
 
-import dataclasses
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from goal_draws import with_goals
 from jax import Array, lax
 from timing import (
     Buffer,
@@ -19,32 +19,30 @@ from timing import (
     size_of,
     some_errors,
 )
-from workloads import BETA, EPISODE_LENGTH, GAMMA, THRESHOLD, Workload
+from workloads import BETA, GAMMA, THRESHOLD, Workload
 
 import jaxreplay as jrp
-from jaxreplay._src.inputs.step import step_fields
 
 HINDSIGHT = jrp.Hindsight(jrp.goals.DistanceReward(THRESHOLD))
+
+
+def draw_options(work: Workload) -> dict[str, Any]:
+    return {"beta": BETA, "hindsight": HINDSIGHT if work.hindsight else None}
 
 
 def buffer_for(work: Workload) -> Buffer:
     options: dict[str, Any] = {
         "num_envs": work.envs,
-        "priority": jrp.Priority(view=work.view) if work.prioritized else None,
+        "priority": jrp.Priority(work.alpha, view=work.view) if work.prioritized else None,
         "sharding": over_all_devices() if work.interface == "sharded" else None,
     }
-    if jax.tree.leaves(work.example().obs)[0].dtype == jnp.uint8:
-        options["mean_episode_length"] = EPISODE_LENGTH
-    init = jrp.init_items if isinstance(work.view, jrp.Items) else jrp.init
-
-    def add(state: jrp.State, steps: jrp.Step) -> jrp.State:
-        # One env that never writes keeps the envs unevenly filled.
-        mask = jnp.indices(steps.reward.shape)[1] > 0 if work.uneven else None
-        return jrp.extend(state, steps, mask=mask)
+    if work.has_pixels:
+        options["mean_episode_length"] = work.episode_length
 
     def sample(state: jrp.State, key: Array) -> Any:
-        options = {"replace": work.replace, "hindsight": HINDSIGHT if work.hindsight else None}
-        batch = jrp.sample(state, key, work.batch_size, work.view, beta=BETA, **options)
+        if work.goals:
+            return with_goals(work, state, key)
+        batch = jrp.sample(state, key, work.batch_size, work.view, **draw_options(work))
         if work.returns:
             return batch, jrp.returns_to_go(state, batch.index, GAMMA)
         return batch
@@ -53,15 +51,12 @@ def buffer_for(work: Workload) -> Buffer:
         return jrp.update_priorities(state, batch.index, errors, donate=True)
 
     def used(batch: Any) -> Any:
-        if work.whole_batch:
+        if work.whole_batch or work.goals:
             return batch
-        batch, *returns = batch if work.returns else (batch,)
-        discount = batch.discount if getattr(work.view, "n_steps", 1) > 1 else None
-        weight = batch.weight if work.prioritized else None
-        return step_fields(getattr(batch, "data", batch)), discount, weight, returns
+        return (work.used(batch[0]), batch[1]) if work.returns else work.used(batch)
 
-    state = init(work.example(), work.capacity, **options)
-    return Buffer(state, add, sample, update if work.prioritized else None, used)
+    state = jrp.init(work.example(), work.capacity, **options)
+    return Buffer(state, jrp.extend, sample, update if work.prioritized else None, used)
 
 
 def jaxreplay(work: Workload) -> Contender:
@@ -83,7 +78,7 @@ def jaxreplay(work: Workload) -> Contender:
 
 
 def floor(work: Workload) -> Contender:
-    """The bytes of the steps and of a batch's `Step` fields, each copied in one piece."""
+    """The bytes of the steps and of a batch's used fields, each copied in one piece."""
 
     def some_batch(key: Array) -> Any:
         buffer = buffer_for(work)
@@ -91,8 +86,7 @@ def floor(work: Workload) -> Contender:
 
     batch = jax.eval_shape(some_batch, jax.random.key(0))
     batch = batch[0] if work.returns else batch
-    fields = getattr(batch, "data", batch)
-    read = size_of([getattr(fields, field.name) for field in dataclasses.fields(jrp.Step)])
+    read = size_of(work.used(batch))
     # In rows of 1 KiB, so that offsets fit int32.
     read, rows = math.ceil(read / 1024), work.capacity * size_of(work.example()) // 1024
 

@@ -1,10 +1,8 @@
-"""Times jaxreplay beside its peers. Prints a table, and writes JSON and a chart.
+"""Sweeps sizes and features beside the peers. Prints a table, and writes JSON.
 
-It needs an idle machine with 16 GB.
+It needs an idle machine with 8 GB.
 """
 
-import argparse
-import importlib.util
 import itertools
 import json
 import multiprocessing
@@ -13,14 +11,15 @@ import pathlib
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import command
 import jax
-import numpy as np
 import report
+from cells import CELLS, TINY
 from host_peers import baselines_contenders, cpprb_contenders
 from jax_peers import brax_contenders, flashbax_contenders
 from ours import floor, jaxreplay
-from timing import race
-from workloads import CELLS
+from timing import figures, machine
+from workloads import Workload
 
 PEERS = {
     "flashbax": flashbax_contenders,
@@ -30,24 +29,21 @@ PEERS = {
 }
 
 
-def measure(name: str, peers: list[str], rounds: int) -> dict[str, Any]:
-    work = CELLS[name]
+def measure(work: Workload, peers: list[str], rounds: int) -> dict[str, Any]:
     contenders = {"jaxreplay": jaxreplay(work)}
     if work.interface != "sharded":
         contenders["floor"] = floor(work)
     for peer in peers:
         contenders.update(PEERS[peer](work.for_peers))
-    return {
-        who: {
-            "microseconds": np.round(times, 2).tolist(),
-            "compile_seconds": contenders[who].compile_seconds,
-            "megabytes": contenders[who].megabytes,
-        }
-        for who, times in race(contenders, rounds).items()
-    }
+    return figures(contenders, rounds)
 
 
-def set_up(interface: str) -> None:
+def setting_of(work: Workload) -> str | None:
+    """Cells that agree in this can share a process."""
+    return work.interface if work.interface in ("one core", "sharded") else None
+
+
+def set_up(interface: str | None) -> None:
     """Both must happen before JAX starts its threads."""
     if interface == "one core":
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
@@ -55,34 +51,38 @@ def set_up(interface: str) -> None:
         jax.config.update("jax_num_cpu_devices", 2)
 
 
-def machine() -> str:
-    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind} ({os.cpu_count()} cores)"
+def is_fair(work: Workload) -> bool:
+    """Whether it is compiled, and a compiled peer does the same work."""
+    return not (
+        work.interface == "python" or work.plain_peers or work.whole_batch or work.hindsight
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command.parser(__doc__, rounds=21, peers=list(PEERS))
     parser.add_argument("only", nargs="*", default=[""], help="starts of the names of cells to run")
-    parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
-    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--output", type=pathlib.Path, default="benchmark", help="without suffix")
-    args = parser.parse_args()
-    missing = [peer for peer in args.peers if importlib.util.find_spec(peer) is None]
-    peers = [peer for peer in args.peers if peer not in missing]
-    names = [name for name in CELLS if name.startswith(tuple(args.only))]
+    args = command.parse(parser)
+    names = [name for name in (TINY if args.tiny else CELLS) if name.startswith(tuple(args.only))]
 
-    results: dict[str, Any] = {"not_installed": missing, "cells": {}}
-    print(*(f"{peer} is not installed." for peer in missing), report.HEADER, sep="\n")
-    for interface, group in itertools.groupby(names, lambda name: CELLS[name].interface):
+    cells: dict[str, Any] = {}
+    results = {"not_installed": args.not_installed, "cells": cells}
+    print(report.HEADER)
+    for setting, group in itertools.groupby(names, lambda name: setting_of(CELLS[name])):
         # This process leaves the devices alone, so that each group's can have all their memory.
         context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(1, context, set_up, (interface,)) as process:
+        with ProcessPoolExecutor(1, context, set_up, (setting,)) as process:
             results["machine"] = process.submit(machine).result()
             for name in group:
-                results["cells"][name] = process.submit(measure, name, peers, args.rounds).result()
-                print(report.row(name, results["cells"][name]), flush=True)
+                work = CELLS[name].tiny() if args.tiny else CELLS[name]
+                # brax's queue is a thousand times slower when full, which one cell shows.
+                peers = [peer for peer in args.peers if peer != "brax" or work == Workload()]
+                cells[name] = process.submit(measure, work, peers, args.rounds).result()
+                print(report.row(name, cells[name]), flush=True)
                 pathlib.Path(f"{args.output}.json").write_text(json.dumps(results))
-    print(f"\n{results['machine']}. *Peers do a plain add and sample.")
-    report.draw_chart(results, f"{args.output}.png")
+    mean = report.geometric_mean(cells[name] for name in names if is_fair(CELLS[name]))
+    print(f"\n{results.get('machine')}. *Peers do a plain add and sample.")
+    print(f"Geometric mean of the compiled cells in which peers do the same work: {mean}.")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
+import math
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from workloads import COPIES, Workload
+from workloads import COPIES, POOL, Workload
 
 import jaxreplay as jrp
 
@@ -81,22 +83,25 @@ def repeat(cycle: Callable[[Array, Any], Any], cycles: Array, carry: Any) -> Any
     return lax.fori_loop(0, cycles // length, scan, carry)
 
 
-def loop_of(work: Workload, buffer: Buffer) -> Callable[[Any, Array, Array], Any]:
-    """Runs cycles on a state, an accumulator and a count, and adds each batch into the second."""
+def cycle_of(work: Workload, buffer: Buffer) -> Callable[[Any, Array], Any]:
+    """A cycle on a state, an accumulator and a count, which adds its batch into the second."""
     step_at, errors = work.steps(), jnp.asarray(some_errors(work))
 
-    def loop(carry: Any, keys: Array, cycles: Array) -> Any:
-        def cycle(i: Array, carry: Any) -> Any:
-            state, total, t = carry
+    def cycle(carry: Any, key: Array) -> Any:
+        state, total, t = carry
+        if work.time:
             state = buffer.add(state, step_at(t))
-            batch = buffer.sample(state, keys[i])
-            if buffer.update:
-                state = buffer.update(state, batch, errors[t % len(errors)])
-            return state, jax.tree.map(jnp.add, total, buffer.used(batch)), t + 1
+        batch = buffer.sample(state, key)
+        if buffer.update:
+            state = buffer.update(state, batch, errors[t % len(errors)])
+        return state, jax.tree.map(jnp.add, total, buffer.used(batch)), t + 1
 
-        return repeat(cycle, cycles, carry)
+    return cycle
 
-    return loop
+
+def loop_of(work: Workload, buffer: Buffer) -> Callable[[Any, Array, Array], Any]:
+    cycle = cycle_of(work, buffer)
+    return lambda carry, keys, cycles: repeat(lambda i, c: cycle(c, keys[i]), cycles, carry)
 
 
 def accumulator(buffer: Buffer, state: Any) -> Any:
@@ -148,8 +153,25 @@ def from_python(cycle: Callable[[int], Any], megabytes: float) -> Contender:
 
 def host_steps(work: Workload) -> list[jrp.Step]:
     """`[envs]` steps in NumPy arrays, as a host env gives them. They repeat without a seam."""
-    steps = jax.device_get(dataclasses.replace(work, time=400).steps()(jnp.int32(0)))
-    return [jax.tree.map(lambda x, t=t: x[t], steps) for t in range(400)]
+    pool = work.pool()
+    fields = [jax.tree.map(lambda x, t=t: x[t], pool) for t in range(POOL)]
+    flags = work.flags(np.arange(math.lcm(POOL, 2 * work.episode_length)))
+    return [jrp.Step(*fields[t % POOL], *ends) for t, ends in enumerate(zip(*flags, strict=True))]
+
+
+def in_stacks(steps: list[jrp.Step], frames: int) -> list[jrp.Step]:
+    """`host_steps` as an env that stacks its frames gives them."""
+    ages = range(frames - 1, -1, -1)
+    stacks = [np.stack([steps[t - age].obs for age in ages], 1) for t in range(POOL)]
+    return [
+        dataclasses.replace(step, obs=stacks[t % POOL], next_obs=stacks[(t + 1) % POOL])
+        for t, step in enumerate(steps)
+    ]
+
+
+def as_block(steps: Iterable[jrp.Step]) -> jrp.Step:
+    """Joins `[envs]` steps into `[time, envs]`."""
+    return jax.tree.map(lambda *leaves: np.array(leaves), *steps)
 
 
 def host_keys() -> list[Array]:
@@ -170,3 +192,19 @@ def race(contenders: dict[str, Contender], rounds: int) -> dict[str, np.ndarray]
             cycles[name] = int(np.clip(_SECONDS_A_TURN / seconds, unit, _MAX_CYCLES)) // unit * unit
     times = [[c.run(cycles[n]) / cycles[n] for n, c in contenders.items()] for _ in range(rounds)]
     return dict(zip(contenders, np.transpose(times) * 1e6, strict=True))
+
+
+def figures(contenders: dict[str, Contender], rounds: int) -> dict[str, Any]:
+    """Races them, and gives what the reports and the JSON files hold of each."""
+    return {
+        who: {
+            "microseconds": np.round(times, 2).tolist(),
+            "compile_seconds": contenders[who].compile_seconds,
+            "megabytes": contenders[who].megabytes,
+        }
+        for who, times in race(contenders, rounds).items()
+    }
+
+
+def machine() -> str:
+    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind} ({os.cpu_count()} cores)"
