@@ -21,6 +21,8 @@ from jaxreplay._src.functions.update import update_extras, update_priorities, up
 from jaxreplay._src.functions.write import add, end_episode, extend
 from jaxreplay._src.goals.hindsight import Hindsight
 from jaxreplay._src.host.buffer import Buffer
+from jaxreplay._src.host.offload.compressed import Compressed
+from jaxreplay._src.host.offload.on_disk import OnDisk
 from jaxreplay._src.inputs.step import Step
 from jaxreplay._src.inspect.browsing import episode_table, read_episode
 from jaxreplay._src.inspect.diagnosis import DiagnosisWarning, Finding, diagnose
@@ -41,6 +43,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Batch",
     "Buffer",
+    "Compressed",
     "CustomBatch",
     "DiagnosisWarning",
     "EpisodeBatch",
@@ -52,6 +55,7 @@ __all__ = [
     "ItemBatch",
     "Items",
     "NewSteps",
+    "OnDisk",
     "Priority",
     "Reader",
     "SequenceBatch",

@@ -18,7 +18,7 @@ from jaxreplay._src.contents.tables import (
     step_leaves,
 )
 from jaxreplay._src.episodes.records import EpisodeRecord, flags_of
-from jaxreplay._src.episodes.state import State, counts_by_env
+from jaxreplay._src.episodes.state import Offload, State, counts_by_env
 from jaxreplay._src.priorities.sum_tree import SumTree
 from jaxreplay._src.storage.ring import Ring
 from jaxreplay._src.storage.shards import Shards
@@ -35,7 +35,9 @@ def export_tables(state: State) -> dict[str, Blocks]:
     tables = {f"streams/{name}": Blocks.of(values) for name, values in streams._asdict().items()}
 
     steps = _RingReader(shards, state.steps, streams.steps, cursor.step_slot)
-    obs = _RingReader(shards, state.observations, streams.observations, cursor.next_obs_slot)
+    obs = _RingReader(
+        shards, state.observations, streams.observations, cursor.next_obs_slot, state.offload
+    )
     tables |= {leaf.name: steps.leaf(leaf) for leaf in step_leaves(state.schema)}
     tables |= {leaf.name: obs.leaf(leaf) for leaf in observation_leaves(state.schema)}
     if not state.holds_items:
@@ -72,6 +74,7 @@ class _RingReader(NamedTuple):
     ring: Ring
     counts: np.ndarray
     newest: np.ndarray
+    offload: Offload | None = None
 
     def leaf(self, leaf: Leaf) -> Blocks:
         return self.read(self.ring, leaf.number, *leaf.stored_type)
@@ -86,11 +89,14 @@ class _RingReader(NamedTuple):
         """One leaf of what `store` has in the ring's slots."""
 
         def values() -> Iterator[np.ndarray]:
-            for block in blocks(self.ring, self.counts):
+            for block in blocks(self.ring, self.counts, self.offload):
                 owner, stream = np.divmod(block.stream, len(self.counts) // self.shards.count)
                 slot = block.slots(self.ring, self.newest)
                 bits = _read_bits(self.shards, number, store, owner, stream, slot)
-                yield np.asarray(bits)[: block.stop - block.start]
+                held = np.asarray(bits)[: block.stop - block.start]
+                if self.offload and number in self.offload.leaves:
+                    held = self.offload.read(number, stream[: len(held)], held)
+                yield held
 
         return Blocks((int(self.counts.sum()), *shape), dtype, values())
 

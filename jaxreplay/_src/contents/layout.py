@@ -12,7 +12,7 @@ from jax.tree_util import keystr
 from jaxreplay._src.base.arguments import positive_int, scalar
 from jaxreplay._src.draws.starts import Starts
 from jaxreplay._src.episodes.records import Cursor, EpisodeRecord, StepRecord
-from jaxreplay._src.episodes.state import State
+from jaxreplay._src.episodes.state import Offload, State
 from jaxreplay._src.inputs.schema import Schema, summary
 from jaxreplay._src.priorities.masses import Priorities
 from jaxreplay._src.storage.ring import Ring
@@ -37,12 +37,13 @@ class Layout:
     mean_episode_length: float | None
     starts: Starts | None
     shards: Shards
+    offload: Offload | None = None
 
     @classmethod
     def of(cls, state: State) -> "Layout":
         sizes = state.capacity_per_env, state.observations_per_env, state.mean_episode_length
         starts = state.priorities.starts if state.priorities else None
-        return cls(state.schema, *sizes, starts, state.shards)
+        return cls(state.schema, *sizes, starts, state.shards, state.offload)
 
     @classmethod
     def planned(
@@ -70,9 +71,10 @@ class Layout:
         return cls(schema, steps, steps + episodes, mean_episode_length, starts, shards)
 
     def with_capacity(self, capacity: int) -> "Layout":
-        return self.planned(
+        planned = self.planned(
             self.schema, capacity, self.mean_episode_length, self.starts, self.shards
         )
+        return dataclasses.replace(planned, offload=self.offload)
 
     def empty(self, alpha: Any = 0, epsilon: Any = 0) -> State:
         envs, slots = self.schema.num_envs or 1, self.capacity_per_env
@@ -82,6 +84,7 @@ class Layout:
             signed: Any = jax.ShapeDtypeStruct((), jnp.int32)
             unsigned: Any = jax.ShapeDtypeStruct((), jnp.uint32)
             step, obs = StepRecord.of(example, tag=signed), example.obs
+            obs = self.offload.stored_type(obs) if self.offload else obs
             episode = EpisodeRecord(unsigned, signed)
         steps = Ring.zeros(step, envs, slots)
         observations = Ring.zeros(obs, envs, self.observations_per_env)
@@ -97,6 +100,7 @@ class Layout:
             schema=self.schema,
             mean_episode_length=self.mean_episode_length,
             shards=self.shards,
+            offload=self.offload,
         )
 
     def abstract(self, stack: tuple[int, ...] = ()) -> State:
@@ -115,6 +119,8 @@ class Layout:
         keys = [self.schema.signature]
         if hidden:
             keys.append(f"{', '.join(hidden)} (saved by 0.2.0? Use jaxreplay.from_checkpoint)")
+        if self.offload:
+            keys.append(self.offload.fingerprint)
         return dict.fromkeys(keys)
 
 

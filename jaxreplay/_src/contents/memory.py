@@ -29,7 +29,8 @@ def check_fits(planned: State, beside: State | None = None) -> None:
             f"A capacity of {planned.capacity:,} needs {needed / 1e9:,.1f} GB, but {devices[0]} "
             f"has {limit / 1e9:,.1f} GB. Lower the capacity, or store less per step: images as "
             "uint8, single frames in place of stacks, and with mean_episode_length one observation "
-            "in place of two. Or use more memory, with device= or sharding=."
+            "in place of two. Or use more memory, with device= or sharding=. Or keep images "
+            "compressed or on disk, with the offload= of a Buffer or of Buffer.load."
         )
 
 

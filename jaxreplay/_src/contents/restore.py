@@ -15,7 +15,7 @@ from jaxreplay._src.contents.checked_tables import CheckedTables
 from jaxreplay._src.contents.memory import check_fits
 from jaxreplay._src.contents.tables import Block, Table, blocks, observation_leaves, step_leaves
 from jaxreplay._src.episodes.records import Cursor, tag_of
-from jaxreplay._src.episodes.state import State
+from jaxreplay._src.episodes.state import Offload, State
 from jaxreplay._src.priorities.masses import Priorities
 from jaxreplay._src.priorities.sum_tree import SumTree
 from jaxreplay._src.storage.ring import Ring
@@ -37,6 +37,11 @@ def restore_tables(planned: State, tables: Mapping[str, Table]) -> State:
         [functools.partial(checked.bits, leaf) for leaf in leaves(planned.schema)]
         for leaves in (step_leaves, observation_leaves)
     )
+    if offload := planned.offload:
+        for number in offload.leaves:
+            observations[number] = functools.partial(
+                _codes, offload, number, observations[number], streams.observations
+            )
     episodes: list[_Read] = []
     open_length = np.zeros_like(streams.steps)
     if not planned.holds_items:
@@ -64,10 +69,23 @@ def restore_tables(planned: State, tables: Mapping[str, Table]) -> State:
         cursor=_put(shards, Cursor(**fields), planned.cursor),
         steps=filled(planned.steps, streams.steps, fields["step_slot"], steps),
         observations=filled(
-            planned.observations, streams.observations, fields["next_obs_slot"], observations
+            planned.observations,
+            streams.observations,
+            fields["next_obs_slot"],
+            observations,
+            offload,
         ),
         episodes=filled(planned.episodes, streams.episodes, fields["episode_slot"], episodes),
     )
+
+
+def _codes(
+    offload: Offload, leaf: int, read: _Read, counts: np.ndarray, block: Block
+) -> np.ndarray:
+    """Offloads one leaf of the block's observations, and gives what the ring holds for it."""
+    frames = read(block)
+    stream, ago = block.stream[: len(frames)], block.ago[: len(frames)]
+    return offload.restore(leaf, stream, counts[stream] - 1 - ago, frames)
 
 
 def _tags(checked: CheckedTables, block: Block) -> np.ndarray:
@@ -100,11 +118,16 @@ def _put(shards: Shards, values: PyTree, types: PyTree) -> PyTree:
 
 
 def _filled(
-    shards: Shards, planned: Ring, counts: np.ndarray, newest: np.ndarray, leaves: Sequence[_Read]
+    shards: Shards,
+    planned: Ring,
+    counts: np.ndarray,
+    newest: np.ndarray,
+    leaves: Sequence[_Read],
+    offload: Offload | None = None,
 ) -> Ring:
     """A ring in which each stream has `counts` entries up to its `newest` slot."""
     ring = shards.create(lambda: jax.tree.map(jnp.zeros_like, planned))
-    for block in blocks(ring, counts) if leaves else ():
+    for block in blocks(ring, counts, offload) if leaves else ():
         entries = (
             block.stream,
             block.slots(ring, newest),

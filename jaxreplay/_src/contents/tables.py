@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxreplay._src.base.bits import as_bits
+from jaxreplay._src.episodes.state import Offload
 from jaxreplay._src.inputs.schema import Schema
 from jaxreplay._src.storage.ring import Ring
 
@@ -114,12 +115,11 @@ class Block(NamedTuple):
         return ((newest[self.stream] - self.ago) % ring.slots).astype(np.int32)
 
 
-def blocks(ring: Ring, counts: np.ndarray) -> Iterator[Block]:
+def blocks(ring: Ring, counts: np.ndarray, offload: Offload | None = None) -> Iterator[Block]:
     """Covers a table with `counts` entries for each stream."""
     ends = counts.cumsum()
-    size = min(
-        max(_BLOCK_BYTES // max(ring.item_bytes, 1), 1), _BLOCK_ENTRIES, len(counts) * ring.slots
-    )
+    entry_bytes = max(ring.item_bytes + (offload.frame_bytes if offload else 0), 1)
+    size = min(max(_BLOCK_BYTES // entry_bytes, 1), _BLOCK_ENTRIES, len(counts) * ring.slots)
     for start in range(0, ends[-1], size):
         entry = np.minimum(np.arange(start, start + size), ends[-1] - 1)
         stream = np.searchsorted(ends, entry, side="right").astype(np.int32)

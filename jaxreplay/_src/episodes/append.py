@@ -106,6 +106,8 @@ def close_episodes(state: State, mask: Array | None) -> State:
 
 def _continues(state: State, steps: Step, mask: Array, among: Array) -> Array:
     """Which of the steps `among` start at the next_obs of their env's previous step."""
+    if state.offload:
+        steps = steps.replace(obs=state.offload.as_compared(steps.obs))
 
     def stored() -> PyTree:
         env = jnp.arange(mask.shape[1], dtype=jnp.int32)[None]

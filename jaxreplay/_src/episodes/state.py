@@ -231,6 +231,13 @@ def check_takes_steps(state: State) -> None:
         )
 
 
+def outlived_error() -> ValueError:
+    return ValueError(
+        "This state has outlived its offloaded frames: its Buffer has evicted them since, or is "
+        "closed or gone. To keep a state, take the Buffer's snapshot()."
+    )
+
+
 def readable(state: State) -> AbstractContextManager[State]:
     """`state`, in a form that can be read outside the user's `shard_map` that may have made it."""
     return with_auto_axes(state) if state.sharding is None else nullcontext(state)

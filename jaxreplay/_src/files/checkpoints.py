@@ -28,6 +28,15 @@ def from_checkpoint(arrays: Mapping[str, Any], like: StateT) -> StateT:
 
     Raises:
         ValueError: If the checkpoint does not fit the settings of `like`.
+
+    Examples:
+        >>> import tempfile, orbax.checkpoint as ocp, jaxreplay as jrp
+        >>> like = jrp.init_items(0, capacity=10)
+        >>> with tempfile.TemporaryDirectory() as folder, ocp.PyTreeCheckpointer() as checkpointer:
+        ...     checkpointer.save(f"{folder}/1", {"buffer": jrp.add(like, 7)})
+        ...     arrays = checkpointer.restore(f"{folder}/1")["buffer"]
+        >>> int(jrp.size(jrp.from_checkpoint(arrays, like)))
+        1
     """
     check_state(like, may_be_stack=True)
     remedy = "Make like with the same init call as the saved state."

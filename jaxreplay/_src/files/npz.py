@@ -114,14 +114,20 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def local_file(path: Path) -> pathlib.Path:
-    """`path`, which must name a regular file or one that does not exist yet."""
+def local_path(path: Path) -> str:
+    """`path` with `~` expanded. It must be no URL."""
     text = os.path.expanduser(os.fsdecode(path))
     if _URL.match(text):
         raise ValueError(
             f"{text} is a URL, but only local files are read and written. Pass a local path, and "
             "copy the file to or from there with your storage's own tool."
         )
+    return text
+
+
+def local_file(path: Path) -> pathlib.Path:
+    """`path`, which must name a regular file or one that does not exist yet."""
+    text = local_path(path)
     file = pathlib.Path(text)
     if os.path.basename(text) in ("", ".", "..") or file.is_dir():
         raise IsADirectoryError(f"{text!r} is a folder's path. Pass the path of a file in it.")

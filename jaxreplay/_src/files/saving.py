@@ -24,11 +24,12 @@ def save(path: Path, state: State) -> None:
     Returns:
         Nothing, once the file is on disk.
 
-    >>> import os, tempfile, jaxreplay as jrp
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     jrp.save(f"{folder}/buffer.npz", jrp.init_items(0, capacity=10))
-    ...     os.listdir(folder)
-    ['buffer.npz']
+    Examples:
+        >>> import os, tempfile, jaxreplay as jrp
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jrp.save(f"{folder}/buffer.npz", jrp.init_items(0, capacity=10))
+        ...     os.listdir(folder)
+        ['buffer.npz']
     """
     if isinstance(path, State):
         raise TypeError("save takes the path first: save(path, state).")

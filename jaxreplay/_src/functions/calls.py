@@ -14,7 +14,7 @@ from jaxreplay._src.base.pytrees import map_rows
 from jaxreplay._src.contents.layout import check_arrays
 from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.position import Position
-from jaxreplay._src.episodes.state import State
+from jaxreplay._src.episodes.state import State, outlived_error
 
 T = TypeVar("T")
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
@@ -33,6 +33,8 @@ def check_state(state: State, *, may_be_stack: bool = False) -> None:
             "state was donated to an earlier call. Use the state that call returned; with a "
             "Buffer or a Recorder, borrow its state again or keep a snapshot()."
         )
+    if state.offload and state.offload.is_closed:
+        raise outlived_error()
     if state.stack_shape and not may_be_stack:
         raise ValueError(
             f"state is a stack of {state.stack_shape} buffers. Pick one with "

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, Self, TypeVar, Unpack, overload
+from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxreplay._src.contents.export import streams_of
 from jaxreplay._src.contents.layout import check_arrays
 from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.state import DefaultBatch, State
-from jaxreplay._src.files.loading import load
+from jaxreplay._src.files.loading import LoadOptions, load, load_as
 from jaxreplay._src.files.npz import Path
 from jaxreplay._src.files.saving import save
 from jaxreplay._src.functions.calls import check_state
@@ -39,7 +39,12 @@ from jaxreplay._src.functions.since import NewSteps, since
 from jaxreplay._src.functions.update import extras_write, priorities_write, rewards_write
 from jaxreplay._src.host.batches import Batches
 from jaxreplay._src.host.checkup import Checkup
-from jaxreplay._src.host.keeper import Keeper, traced_error
+from jaxreplay._src.host.keeper import Function, Keeper, traced_error
+from jaxreplay._src.host.offload.compressed import Compressed
+from jaxreplay._src.host.offload.on_disk import OnDisk
+from jaxreplay._src.host.offload.staging import OffloadStaging
+from jaxreplay._src.host.offload.store import Fill, Store, copy_of, empty
+from jaxreplay._src.host.signals import HeldSignals
 from jaxreplay._src.host.staging import Staging
 from jaxreplay._src.inputs.step import Step
 from jaxreplay._src.views.base import BatchT, View
@@ -48,13 +53,21 @@ from jaxreplay._src.views.transitions import TransitionBatch
 
 T = TypeVar("T")
 
-# Batches that are drawn together are copied apart, which for large ones costs more than it saves.
+# A group of batches saves calls, but must be copied into single ones. Above this size, the copy
+# costs more than the calls.
 _MAX_GROUP_BYTES = 2**21
 
 
-class BufferOptions(InitOptions, total=False):
+class HostOptions(TypedDict, total=False):
+    """The keyword arguments of every way to make a `Buffer`."""
+
     seed: int
     batch_sharding: Any
+    offload: Compressed | OnDisk | None
+
+
+class BufferOptions(InitOptions, HostOptions, total=False):
+    pass
 
 
 class Buffer(Generic[DefaultBatch]):
@@ -69,14 +82,17 @@ class Buffer(Generic[DefaultBatch]):
         capacity: In transitions, all envs together.
         seed: Draw number `n` uses `jax.random.fold_in(jax.random.key(seed), n)`.
         batch_sharding: A device or a sharding, where batches arrive; by default the state's.
-        options: For `init`, such as `num_envs`, `priority` and `device`.
+        offload: `Compressed()` or `OnDisk(folder)` keeps observation leaves of 1 KB or more outside
+            the state. Batches and saved files stay the same, bit for bit.
+        **options: For `init`, such as `num_envs`, `priority` and `device`.
 
-    >>> import jaxreplay as jrp
-    >>> step = jrp.Step(obs=0.0, action=1, reward=1.0, next_obs=0.5, terminated=0, truncated=0)
-    >>> buffer = jrp.Buffer(step, capacity=10)
-    >>> buffer.add(step)
-    >>> len(buffer), buffer.sample(2).next_obs.tolist()
-    (1, [0.5, 0.5])
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> step = jrp.Step(obs=0.0, action=1, reward=1.0, next_obs=0.5, terminated=0, truncated=0)
+        >>> buffer = jrp.Buffer(step, capacity=10)
+        >>> buffer.add(step)
+        >>> len(buffer), buffer.sample(2).next_obs.tolist()
+        (1, [0.5, 0.5])
     """
 
     @overload
@@ -97,56 +113,171 @@ class Buffer(Generic[DefaultBatch]):
         *,
         seed: int = 0,
         batch_sharding: Any = None,
+        offload: Compressed | OnDisk | None = None,
         **options: Any,
     ) -> None:
-        create: Any = init if isinstance(example, Step) else init_items
-        self._start(create(example, capacity, **options), seed, batch_sharding)
+        if offload is None:
+            create: Any = init if isinstance(example, Step) else init_items
+            self._start(create(example, capacity, **options), seed, batch_sharding)
+        else:
+            self._start_offloaded(empty(example, capacity, options), seed, batch_sharding, offload)
 
     @classmethod
-    def from_state(cls, state: State, *, seed: int = 0, batch_sharding: Any = None) -> Self:
-        """A buffer that takes over `state`, such as an importer's, and consumes it with no copy."""
+    def from_state(
+        cls,
+        state: State[T],
+        *,
+        seed: int = 0,
+        batch_sharding: Any = None,
+        offload: Compressed | OnDisk | None = None,
+    ) -> "Buffer[T]":
+        """Makes a buffer from a state, such as an importer's.
+
+        Args:
+            state: It is taken over and consumed, with no copy. With `offload`, or if it is borrowed
+                from a buffer that offloads, it is copied and left as it is.
+            seed, batch_sharding, offload: As for `Buffer`.
+
+        Returns:
+            A buffer that holds what `state` does.
+
+        Examples:
+            >>> import jaxreplay as jrp
+            >>> len(jrp.Buffer.from_state(jrp.extend(jrp.init_items(0, capacity=10), [7, 8])))
+            2
+        """
         check_state(state)
         if not is_concrete(state):
             raise traced_error()
         check_arrays(state)
-        buffer = cls.__new__(cls)
-        buffer._start(state, seed, batch_sharding)
+        buffer: Any = cls.__new__(cls)
+        if offload is None:
+            buffer._start(_with_frames(state), seed, batch_sharding)
+        else:
+            buffer._start_offloaded(copy_of(state), seed, batch_sharding, offload)
         return buffer
 
     @classmethod
-    def load(cls, path: Path, *, seed: int = 0, batch_sharding: Any = None, **options: Any) -> Self:
-        """A buffer from a file that `save` wrote. The `options` are those of `jaxreplay.load`."""
-        return cls.from_state(load(path, **options), seed=seed, batch_sharding=batch_sharding)
+    def load(
+        cls,
+        path: Path,
+        *,
+        seed: int = 0,
+        batch_sharding: Any = None,
+        offload: Compressed | OnDisk | None = None,
+        **options: Unpack[LoadOptions],
+    ) -> "Buffer[Any]":
+        """Makes a buffer from a file that `save` wrote, with or without `offload`.
 
-    def _start(self, state: State, seed: int, batch_sharding: Any) -> None:
+        Args:
+            path: A local file. With `offload`, it may be larger than memory.
+            seed, batch_sharding, offload: As for `Buffer`. The file holds none of them.
+            **options: For `jaxreplay.load`: `like`, `device` and `sharding`.
+
+        Returns:
+            A buffer that holds what the saved one did.
+
+        Examples:
+            >>> import tempfile, jaxreplay as jrp
+            >>> buffer = jrp.Buffer(0, capacity=10)
+            >>> buffer.add(7)
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     buffer.save(f"{folder}/buffer.npz")
+            ...     len(jrp.Buffer.load(f"{folder}/buffer.npz", seed=1))
+            1
+        """
+        if offload is None:
+            return cls.from_state(load(path, **options), seed=seed, batch_sharding=batch_sharding)
+        buffer = cls.__new__(cls)
+        fill = functools.partial(load_as, path=path, **options)
+        buffer._start_offloaded(fill, seed, batch_sharding, offload)
+        return buffer
+
+    def _start(
+        self, state: State, seed: int, batch_sharding: Any, store: Store | None = None
+    ) -> None:
         if not isinstance(batch_sharding, jax.Device | Sharding | None):
             raise TypeError(
                 f"batch_sharding must be a JAX device or a sharding, got {batch_sharding!r}."
             )
         if not isinstance(seed, int | np.integer):
             raise TypeError(f"seed must be an int, got {seed!r}. Give a PRNG key to sample.")
-        self._keeper, self._batch_sharding = Keeper(state, seed), batch_sharding
-        self._staging, self._seed = Staging(self._keeper), seed
-        self._checkup = Checkup(self._keeper)
-        # Draws that have once been possible, and whether that lasts. Checking takes a wait.
+        keeper = self._keeper = Keeper(state, seed)
+        self._seed, self._batch_sharding, self._store = seed, batch_sharding, store
+        self._staging = (
+            OffloadStaging(keeper, store) if store and state.offload else Staging(keeper)
+        )
+        self._checkup = Checkup(keeper)
+        # Asking whether a draw is possible waits for the device. So for each kind of draw that has
+        # once been possible, this notes whether it will stay so.
         self._lasting: dict[Any, bool] = {}
 
-    def _replace_state(self, state: State) -> None:
-        """For a `Recorder`, whose `state` can be assigned."""
+    def _start_offloaded(
+        self, fill: Fill, seed: int, batch_sharding: Any, offload: Compressed | OnDisk
+    ) -> None:
+        store = Store(offload)
+        try:
+            state, frames = store.filled(fill)
+            store.take(frames)
+            self._start(state, seed, batch_sharding, store)
+        except BaseException:
+            store.close()  # So that the next attempt can have the folder.
+            raise
+
+    def _replace_state(self, state: State, same_steps: bool) -> None:
+        """For a `Recorder`, whose `state` can be assigned. The caller holds the lock."""
+        keeper, store = self._keeper, self._store
         self._lasting.clear()
-        self._keeper.replace(state)
+        if store is None or keeper.state.offload is None:
+            keeper.replace(_with_frames(state))
+        elif same_steps and state.offload is keeper.state.offload:
+            keeper.replace(state)
+        else:
+            with keeper.shielded():
+                state, frames = store.filled(copy_of(state))
+            keeper.wait()
+            with HeldSignals():
+                keeper.replace(state)
+                store.take(frames)
+
+    def close(self) -> None:
+        """Frees the state, any offloaded frames and their folder, as leaving `with buffer:` does.
+
+        Batches and snapshots stay usable, but further writes and reads raise `ValueError`. A buffer
+        that is never closed frees all this when it is garbage collected.
+        """
+        with self._keeper.lock:
+            self._keeper.close()
+            self._lasting.clear()
+            if self._store:
+                self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def capacity(self) -> int:
+        """The most transitions held: the capacity asked for, rounded up to whole envs."""
         return self._keeper.state.capacity
 
     @property
     def num_envs(self) -> int | None:
+        """The length of the env axis of added steps, or `None` if they have none."""
         return self._keeper.state.num_envs
 
     @property
     def nbytes(self) -> int:
+        """The memory that the state takes, on all devices together, without offloaded frames."""
         return self._keeper.state.nbytes
+
+    @property
+    def offloaded_nbytes(self) -> int:
+        """The room that offloaded frames take now, in host memory or on disk."""
+        with self._keeper.lock:
+            return self._store.frames.nbytes if self._store else 0
 
     @property
     def env_sizes(self) -> np.ndarray:
@@ -157,40 +288,102 @@ class Buffer(Generic[DefaultBatch]):
     def add(
         self, step: Step | PyTree, *, mask: Numbers | None = None, errors: Numbers | None = None
     ) -> None:
-        """Appends one step to each env, or to those in `mask`. Its arrays may be reused at once."""
+        """Appends one step to each env, or in a buffer of items one item.
+
+        Args:
+            step: Leaves of shape `[num_envs, ...]`, or with no env axis if `num_envs` is `None`.
+                Its arrays may be reused at once.
+            mask: One flag per env; where it is false, the step is ignored.
+            errors: One per env, which set the new steps' priorities. Ignored without priorities.
+
+        Examples:
+            >>> import jaxreplay as jrp
+            >>> buffer = jrp.Buffer(0, capacity=10, num_envs=2)
+            >>> buffer.add([7, 8], mask=[True, False])
+            >>> buffer.env_sizes.tolist()
+            [1, 0]
+        """
         self._staging.add(step, mask, errors)
         self._checkup.tick()
 
     def extend(
         self, steps: Step | PyTree, *, mask: Numbers | None = None, errors: Numbers | None = None
     ) -> None:
-        """Equals one `add` for each entry of a leading time axis, on all three arguments."""
+        """Appends a block of steps or items. It equals one `add` for each entry of the time axis.
+
+        Args:
+            steps: Leaves of shape `[time, num_envs, ...]`, or with no env axis as for `add`.
+            mask, errors: As for `add`, with time as their first axis.
+
+        Examples:
+            >>> import jaxreplay as jrp
+            >>> buffer = jrp.Buffer(0, capacity=10)
+            >>> buffer.extend([7, 8, 9])
+            >>> len(buffer)
+            3
+        """
         self._checkup.tick(self._staging.extend(steps, mask, errors))
 
     def end_episode(self, mask: Numbers | None = None) -> None:
-        """Closes the open episode of every env, or of those in `mask`, as truncated."""
+        """Closes open episodes as truncated, as when envs are reset from outside.
+
+        Args:
+            mask: One flag per env, for whether to close its episode. By default all are closed.
+        """
         self._staging.end_episode(mask)
 
     def update_priorities(
         self, index: Index, errors: Numbers, *, mask: Numbers | None = None
     ) -> None:
-        """Sets the mass of each transition of `index` from its error, if there are priorities."""
+        """Sets the priorities of transitions from their errors, if the buffer has priorities.
+
+        Args:
+            index: The transitions, such as `batch.index`. Those evicted since are left out.
+            errors: One per transition, such as TD errors.
+            mask: One flag per transition; where it is false, nothing changes.
+
+        Examples:
+            >>> import jaxreplay as jrp
+            >>> buffer = jrp.Buffer(0, capacity=10, priority=jrp.Priority())
+            >>> buffer.extend([7, 8, 9])
+            >>> buffer.update_priorities(buffer.sample(2).index, [0.5, 2.0])
+        """
         checked = priorities_write(index, errors, mask)
         if self._keeper.state.priorities is not None:
             self._staging.submit(checked)
 
     def update_extras(self, index: Index, extras: PyTree, *, mask: Numbers | None = None) -> None:
-        """Overwrites the extras of each transition of `index`, or for plain items the item."""
+        """Overwrites the extras of transitions, or in a buffer of items the items.
+
+        Args:
+            index: The transitions, such as `batch.index`. Those evicted since are left out.
+            extras: Some or all of the example's extras, with the axes of `index` in front.
+            mask: One flag per transition; where it is false, nothing changes.
+        """
         self._staging.submit(extras_write(self._keeper.state, index, extras, mask))
 
     def update_rewards(
         self, index: Index, rewards: Numbers, *, mask: Numbers | None = None
     ) -> None:
-        """Overwrites the reward of each transition of `index`."""
+        """Overwrites the rewards of transitions.
+
+        Args:
+            index: The transitions, such as `batch.index`. Those evicted since are left out.
+            rewards: One per transition, in the shape of the example's reward.
+            mask: One flag per transition; where it is false, nothing changes.
+        """
         self._staging.submit(rewards_write(self._keeper.state, index, rewards, mask))
 
     def since(self, bookmark: Index | None, length: int) -> NewSteps:
-        """Each env's next `length` steps after `bookmark`, in order, as `jaxreplay.since` reads."""
+        """Reads each env's next steps after a bookmark, in order, as `jaxreplay.since` does.
+
+        Args:
+            bookmark: That of the previous call, or `None` to start at the oldest held step.
+            length: The most steps to read per env.
+
+        Returns:
+            The steps, their mask, the next bookmark, and how many were evicted unread.
+        """
         with self._keeper.reading() as state:
             return since(state, bookmark, length)
 
@@ -223,17 +416,30 @@ class Buffer(Generic[DefaultBatch]):
         """Draws one batch, which sees every earlier write.
 
         Args:
+            batch_size: An int or a shape, such as `(updates, 256)`.
+            view: By default `Transitions()`, or for a buffer of items `Items()`.
             key: Replaces the buffer's next key, which is then kept for the next draw.
-            options: Those of `jaxreplay.sample`, such as `beta` and `hindsight`.
+            **options: Those of `jaxreplay.sample`, such as `beta` and `hindsight`.
+
+        Returns:
+            The view's batch, on `batch_sharding` if the buffer has one.
 
         Raises:
             ValueError: If too few transitions are eligible.
+
+        Examples:
+            >>> import jaxreplay as jrp
+            >>> step = jrp.Step(0.0, 1, 1.0, 0.5, False, False)
+            >>> buffer = jrp.Buffer(step, capacity=10)
+            >>> buffer.add(step)
+            >>> buffer.sample(2, jrp.Transitions(gamma=0.5)).discount.tolist()
+            [0.5, 0.5]
         """
         request = request_for(self._keeper.state, batch_size, view, **options)
         if key is not None:
             check_key(key)
         self._checkup.tick()
-        batch = self._keeper.run(_draw_one, request, key, keys=key is None)
+        batch = self._launch(_draw_one, request, key, keys=key is None)()
         return self._deliver(request, [batch])[0]
 
     @overload
@@ -265,16 +471,27 @@ class Buffer(Generic[DefaultBatch]):
         """An endless iterator that draws as `sample` does, while the learner works.
 
         Args:
+            batch_size, view, **options: As for `sample`, and the same for every batch.
             ahead: How many batches are drawn at a time, as far as they fit in 2 MiB. A batch is at
                 most twice that many draws old, and has seen no write since.
+
+        Returns:
+            The iterator. It raises as `sample` does, and can be used again afterwards.
+
+        Examples:
+            >>> import jaxreplay as jrp
+            >>> buffer = jrp.Buffer(0, capacity=10)
+            >>> buffer.add(7)
+            >>> next(buffer.batches(2, ahead=2)).data.tolist()
+            [7, 7]
         """
         request = request_for(self._keeper.state, batch_size, view, **options)
         key = jax.eval_shape(jax.random.key, 0)
         batch = jax.tree.leaves(jax.eval_shape(draw_batch, self._keeper.state, key, request))
         fitting = _MAX_GROUP_BYTES // sum(leaf.size * leaf.dtype.itemsize for leaf in batch)
         ahead = min(positive_int("ahead", ahead), max(fitting, 1))
-        draw = functools.partial(self._keeper.run, _DrawSeveral(ahead), request, keys=ahead)
-        return Batches(draw, functools.partial(self._deliver, request), self._keeper.lock)
+        draw = functools.partial(self._launch, _DrawSeveral(ahead), request, keys=ahead)
+        return Batches(draw, lambda group: self._deliver(request, group()), self._keeper.lock)
 
     def apply(self, function: Callable[..., tuple[State, T]], *arguments: Any) -> T:
         """Runs your own function on the state, compiled and in place, after the waiting writes.
@@ -282,14 +499,26 @@ class Buffer(Generic[DefaultBatch]):
         Args:
             function: `(state, key, *arguments) -> (state, result)`, as `jax.jit` takes it. Define
                 it once, since each new function object compiles anew.
-            arguments: Arrays, or pytrees of them. They are moved to the state's devices.
+            *arguments: Arrays, or pytrees of them. They are moved to the state's devices.
 
         Returns:
             The function's result.
+
+        Examples:
+            >>> import jaxreplay as jrp
+            >>> def total(state, key, scale):
+            ...     return state, scale * jrp.sample(state, key, 2).data.sum()
+            >>> buffer = jrp.Buffer(0, capacity=10)
+            >>> buffer.add(7)
+            >>> int(buffer.apply(total, 10))
+            140
         """
         self._checkup.tick()
         try:
-            return self._keeper.run(_Apply(function), *arguments, keys=1)
+            result = self._launch(_Apply(function), *arguments, keys=1)
+            if self._keeper.state.offload:
+                self._keeper.wait()  # The result may be None, which says nothing of the reads.
+            return result()
         finally:
             self._lasting.clear()
 
@@ -305,7 +534,15 @@ class Buffer(Generic[DefaultBatch]):
         prioritized: bool | None = None,
         newest: int | None = None,
     ) -> bool:
-        """Whether at least `minimum` transitions are eligible for `view`, and can be drawn."""
+        """Whether a draw has enough to choose from. For most views, asking is free once it has.
+
+        Args:
+            minimum: How many transitions must be eligible.
+            view, prioritized, newest: As for `sample`.
+
+        Returns:
+            Whether at least `minimum` transitions are eligible for `view`, and can be drawn.
+        """
         name = scalar("minimum", minimum), jax.tree.structure(view), prioritized, newest is None
         if self._lasting.get(name):
             return True
@@ -321,40 +558,79 @@ class Buffer(Generic[DefaultBatch]):
     def borrow(self) -> Iterator[State]:
         """Lends the state, with every write in it, for reading. Other threads wait meanwhile.
 
-        The next call that writes or draws consumes it.
+        Returns:
+            A context that gives the state. The next call that writes or draws consumes it.
+
+        Examples:
+            >>> import jaxreplay as jrp
+            >>> buffer = jrp.Buffer(0, capacity=10)
+            >>> buffer.extend([7, 8])
+            >>> with buffer.borrow() as state:
+            ...     int(jrp.get(state, jrp.locate(state, -1)).data)
+            8
         """
         with self._keeper.lock:
             yield self._keeper.flush()
 
     def snapshot(self) -> State:
-        """A copy of the state, which later calls leave alone."""
+        """Copies the state.
+
+        Returns:
+            A state that later calls leave alone. It holds any offloaded frames itself, at their
+            full size.
+        """
         with self._keeper.reading() as state:
-            return jax.tree.map(jnp.copy, state)
+            return _with_frames(state) if state.offload else jax.tree.map(jnp.copy, state)
 
     def save(self, path: Path) -> None:
-        """Writes the state to one file, as `jaxreplay.save` does."""
+        """Writes all that the buffer holds to one npz file, as `jaxreplay.save` does.
+
+        Args:
+            path: A local file. One already there is replaced only once the new one is whole.
+        """
         with self._keeper.reading() as state:
             save(path, state)
 
     def __getstate__(self) -> tuple[Any, ...]:
+        offload = self._store and self._store.offload
+        if isinstance(offload, OnDisk):
+            raise TypeError(
+                "A Buffer on disk cannot be pickled or copied, since two cannot share a folder. "
+                "Use save, and Buffer.load with another folder."
+            )
         with self._keeper.lock:
-            return self.snapshot(), self._seed, self._batch_sharding, self._keeper.keys_used
+            keys_used = self._keeper.keys_used
+            return self.snapshot(), self._seed, self._batch_sharding, offload, keys_used
 
     def __setstate__(self, parts: tuple[Any, ...]) -> None:
-        self._start(*parts[:-1])
-        self._keeper.keys_used = parts[-1]
+        state, seed, batch_sharding, offload, keys_used = parts
+        if offload is None:
+            self._start(state, seed, batch_sharding)
+        else:
+            self._start_offloaded(copy_of(state), seed, batch_sharding, offload)
+        self._keeper.keys_used = keys_used
 
     def __repr__(self) -> str:
         from jaxreplay._src.inspect.text import state_text
 
+        if self._keeper.is_closed:
+            return "Buffer(closed)"
         with self._keeper.reading() as state:
             return state_text(state, "Buffer")
 
     def _repr_html_(self) -> str:
         from jaxreplay._src.inspect.html import state_html
 
+        if self._keeper.is_closed:
+            return repr(self)
         with self._keeper.reading() as state:
             return state_html(state, "Buffer")
+
+    def _launch(self, function: Function, *arguments: Any, keys: int) -> Callable[[], Any]:
+        """Starts a call that may read frames, and gives a function that returns its result."""
+        confirmed = self._store.watch() if self._store else None
+        result = self._keeper.run(function, *arguments, keys=keys)
+        return lambda: confirmed(result) if confirmed else result
 
     def _ask(self, question: Callable[..., Array], *arguments: Any, **options: Any) -> Any:
         with self._keeper.reading() as state:
@@ -376,6 +652,11 @@ class Buffer(Generic[DefaultBatch]):
             return batches
         with jax.transfer_guard_device_to_host("allow"):
             return jax.device_put(batches, self._batch_sharding)
+
+
+def _with_frames(state: State) -> State:
+    """`state`, or if its frames are offloaded, a copy that holds them itself."""
+    return copy_of(state)(lambda layout: layout) if state.offload else state
 
 
 def _draw_one(state: State, keys: Any, request: Request, key: Array | None) -> tuple[State, Any]:
@@ -402,8 +683,17 @@ class _Apply:
             raise TypeError(f"The function returned {type(returned).__name__}. {remedy}")
         check_type("The function's first result", returned[0], State, remedy)
         check_state(returned[0])
-        if (returned[0].schema, returned[0].shards) != (state.schema, state.shards):
+        if any(
+            getattr(returned[0], x) != getattr(state, x) for x in ("schema", "shards", "offload")
+        ):
             raise ValueError(
-                "The function must return a state with this buffer's example, envs and sharding."
+                "The function must return a state with this buffer's example, envs, sharding and "
+                "offload. Derive it from the state that it is given."
+            )
+        results = jax.tree.leaves(returned[1], is_leaf=lambda x: isinstance(x, State))
+        if any(isinstance(result, State) and result.offload for result in results):
+            raise ValueError(
+                "The function's result holds a state whose frames are offloaded, and it would "
+                "outlive them. Take the Buffer's snapshot() after the call."
             )
         return returned

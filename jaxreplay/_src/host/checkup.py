@@ -26,12 +26,12 @@ class Checkup:
         self._calls += calls
         if self._calls < self._due:
             return
-        # Ctrl-C within JAX's tracing can surface as another error, so it waits for this too.
+        # JAX can turn a Ctrl-C during tracing into another error, so Ctrl-C is held back too.
         with HeldSignals(), self._keeper.reading() as state:
             if self._calls < self._due:  # Another thread came first.
                 return
             if not _holds_enough(state):
-                # Not a round number, which might always fall just on the episodes' ends.
+                # Checks at round numbers could all fall just on the ends of fixed-length episodes.
                 self._due = 1.5 * self._calls + 7
                 return
             self._due = math.inf

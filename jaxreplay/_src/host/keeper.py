@@ -27,7 +27,10 @@ from jaxreplay._src.host.tape import Format, Tape
 Function = Callable[..., tuple[State, Any]]
 """`function(state, keys, *arguments)`, where `keys(n)` gives the buffer's next `n` keys."""
 
-# A CPU reads a tape in place, but an accelerator is sent all of it for each call.
+NEVER_RAISES = "jaxreplay_never_raises"
+"""The XLA metadata of a callback that is safe in a call that updates a state in place."""
+
+# A CPU reads a tape in place, but an accelerator is sent all of it per call, so gets a short one.
 _HOST_TAPE_BYTES, _ACCELERATOR_TAPE_BYTES = 2**19, 2**15
 # Each format is compiled into every call, so those that are no longer used are dropped in time.
 _MAX_FORMATS = 6
@@ -40,13 +43,15 @@ class Keeper:
 
     Attributes:
         state: Without the writes that wait. Its arrays may be used only with `lock` held.
+        writes: Rises with each write that is taken, so tells whether one that raised took effect.
     """
 
     def __init__(self, state: State, seed: int) -> None:
         self.lock = threading.RLock()
         with jax.transfer_guard("allow"):
             self._key = jax.random.key_data(jax.random.key(seed, impl="threefry2x32")).tolist()
-        self.keys_used = 0
+        self.keys_used = self.writes = 0
+        self.is_closed = False
         self._tape = Tape((), 0)
         self._programs: dict[Any, Callable[..., Any]] = {}
         self.replace(state)
@@ -59,13 +64,31 @@ class Keeper:
         device = min(home.addressable_devices, key=lambda device: device.id)
         room = _HOST_TAPE_BYTES if device.platform == "cpu" else _ACCELERATOR_TAPE_BYTES
         with self.lock, HeldSignals():
+            self.check_open()
             self.state, self._home, self._device = state, home, device
             self._tape = Tape(self._tape.formats, room)
             self._records: list[bytes] = []
             self._waiting_bytes, self._is_lent = 0, False
 
+    def wait(self) -> None:
+        """Waits for all calls so far, which run in order since each takes the last one's state."""
+        with self.lock, HeldSignals(but_ctrl_c=True):
+            if not self.state.is_donated:
+                jax.block_until_ready(self.state)
+
+    def close(self) -> None:
+        """Keeps only the shapes of the state."""
+        with self.lock, HeldSignals():
+            self.wait()
+            self.state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.state)
+            self._records, self.is_closed = [], True
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise ValueError("This Buffer is closed. Make or load another, or close it later.")
+
     def lend(self) -> State:
-        """The state, which the very next write consumes, so that none mistakes it for current."""
+        """The state. The next write will not wait, so a stale use of this one raises as donated."""
         with self.lock:
             state, self._is_lent = self.flush(), True
             return state
@@ -73,16 +96,19 @@ class Keeper:
     def stage(self, form: Format, *records: bytes) -> None:
         """Lets writes wait: all of them, or after an interrupt none."""
         with self.lock:
+            self.check_open()
             if form not in self._tape.formats:
                 self._learn(form)
             self._records += records
+            self.writes += 1
             self._waiting_bytes += form.nbytes * len(records)
             if self._is_lent or self._waiting_bytes > self._tape.room:
                 self.flush()
 
     def flush(self) -> State:
-        # This may be called while JAX traces, for example by a signal's handler.
+        # A signal's handler may call this while JAX traces. The writes must run all the same.
         with self.lock, jax.core.eval_context():
+            self.check_open()
             while self._records:
                 self._call(_ONLY_WRITES)
             return self.state
@@ -90,15 +116,15 @@ class Keeper:
     @contextlib.contextmanager
     def reading(self) -> Iterator[State]:
         """The state with every write in it, for calls that leave it as it is."""
-        with (
-            self.lock,
-            # A signal's handler that wrote or drew now would consume the state under its reader.
-            HeldSignals(but_ctrl_c=True),
-            jax.core.eval_context(),
-            self._surroundings(),
-            jax.transfer_guard("allow"),
-        ):
+        # A signal's handler that wrote or drew now would consume the state under its reader.
+        with self.lock, HeldSignals(but_ctrl_c=True), self.shielded():
             yield self.flush()
+
+    @contextlib.contextmanager
+    def shielded(self) -> Iterator[None]:
+        """Runs JAX calls at once, whatever trace, mesh or transfer guard the caller is in."""
+        with jax.core.eval_context(), self._surroundings(), jax.transfer_guard("allow"):
+            yield
 
     def run(self, function: Function, *arguments: Any, keys: int = 0) -> Any:
         """Applies the waiting writes and then `function`, which uses that many `keys`."""
@@ -109,9 +135,11 @@ class Keeper:
             # If the work behind an argument failed, it would pass its failure on to the state.
             leaves = brought_to(self._home, jax.block_until_ready(leaves))
         with self.lock:
+            self.check_open()
             return self._call(_Call(function, treedef), leaves, keys)
 
     def _learn(self, form: Format) -> None:
+        """Adds a format to those that tapes may hold."""
         with jax.core.eval_context(), self._surroundings(), HeldSignals(but_ctrl_c=True):
             form.check(self.state)
         known = self._tape.formats
@@ -144,7 +172,7 @@ class Keeper:
         self._waiting_bytes, self._is_lent = sum(map(len, self._records)), False
 
     def _surroundings(self) -> contextlib.AbstractContextManager[Any]:
-        """Shields a call from the settings of the learner's code around it."""
+        """Undoes any mesh, default device or transfer guard that the caller has set."""
         if jax.sharding.get_abstract_mesh().empty and jax.default_device.value is None:
             return jax.transfer_guard_host_to_device("allow")
         return self._at_home()
@@ -178,18 +206,21 @@ class Keeper:
         return self._programs[name]
 
     def _choose(self, *arguments: Any) -> Callable[..., Any]:
+        """The program that works in place, unless this call could then fail and lose the state."""
         traced = _in_place.trace(*arguments)
+        # A state of another size cannot reuse the old one's memory.
         if traced.out_info[0].capacity != self.state.capacity:
             return _on_a_copy
         lowered = traced.lower()
-        if re.search(r"custom_call @\w*callback", lowered.as_text()):
+        callbacks = re.findall(r"custom_call @\w*callback.*", lowered.as_text())
+        if any(NEVER_RAISES not in line for line in callbacks):
             warnings.warn(_CALLBACK_WARNING, stacklevel=6)
             return _on_a_copy
         self._try_memory(lowered.compile().memory_analysis())
         return _in_place
 
     def _try_memory(self, use: Any) -> None:
-        """Running out of memory in the call itself would take the state with it."""
+        """A call that runs out of memory loses the state, so first try to allocate as much."""
         needed = use and use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
         if needed and needed > _MAX_UNTRIED_BYTES:
             jnp.empty(needed, jnp.uint8, device=self._device).block_until_ready()
@@ -212,7 +243,7 @@ def traced_error() -> TypeError:
 class _Call(NamedTuple):
     function: Function
     treedef: Any
-    """Of its arguments."""
+    """The structure of its arguments."""
 
 
 _ONLY_WRITES = _Call(lambda state, keys: (state, None), jax.tree.structure(()))
@@ -224,7 +255,11 @@ def _program(
     state, header = layout.replay(tape, state)
     key = jax.random.wrap_key_data(header[:2], impl="threefry2x32")
     keys = functools.partial(randomness.split, key, first=header[2])
-    return call.function(state, keys, *call.treedef.unflatten(leaves))
+    # A read of offloaded frames that raised would lose the state, so it must report in another way.
+    offload = state.offload
+    guarded = state.replace(offload=offload and offload.guarded)
+    state, result = call.function(guarded, keys, *call.treedef.unflatten(leaves))
+    return state.replace(offload=offload), result
 
 
 _in_place = jax.jit(_program, static_argnums=(0, 1), donate_argnums=2)

@@ -1,6 +1,7 @@
 """Holds back Ctrl-C and its kin for the moment in which a state exists in no variable.
 
-The module `signal` wraps `_signal` only to turn numbers into enums, at ten times its cost.
+The module `signal` wraps `_signal` only to turn numbers into enums, at ten times its cost. This
+runs at every draw, so it uses `_signal`.
 """
 
 import _signal as signal  # type: ignore[import-not-found]
@@ -8,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-# Besides Ctrl-C, those with which schedulers stop a job or ask for a checkpoint, and timeouts.
+# Ctrl-C, the signals with which schedulers stop a job or ask for a checkpoint, and timeouts.
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 

@@ -13,27 +13,30 @@ from jaxreplay._src.functions.write import append_write, ending_write, step_writ
 from jaxreplay._src.host.keeper import Keeper, traced_error
 from jaxreplay._src.host.tape import Format
 
-# A longer `extend` is quicker in one piece, even though each length then compiles.
+# Replaying more steps than this one by one takes longer than compiling a write of their length.
 _MAX_WAITING_STEPS = 1000
 
 
 class Staging:
-    """Writes always get a mask here, so that with one or without they compile only once."""
+    """A write with a mask and one without would compile separately, so each gets a mask here."""
 
     def __init__(self, keeper: Keeper) -> None:
         self._keeper, self.schema = keeper, keeper.state.schema
         axes = tuple(self.schema.axes.values())
         self._all_envs = np.ones(axes, bool)
-        step = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(axes + leaf.shape, leaf.dtype), self.schema.example
-        )
+        step = self.schema.example
+        if offload := keeper.state.offload:
+            obs = offload.stored_type(step.obs)
+            step = step.replace(obs=obs, next_obs=obs)
+        step = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(axes + leaf.shape, leaf.dtype), step)
         self._step_format = Format.of(step_write(step, self._all_envs))
         self._usual_length: int | None = None
 
     def add(self, step: Any, mask: Any, errors: Any) -> None:
         if errors is not None:
             mask = self._all_envs if mask is None else mask
-            return self.submit(append_write(self._keeper.state, step, mask, errors, timed=False))
+            checked = append_write(self._keeper.state, step, mask, errors, timed=False)
+            return self._append(checked, self.submit)
         leaves, mask = self.schema.conform_leaves(step, mask, timed=False, copy=False)
         self.add_leaves(leaves, self._all_envs if mask is None else mask)
 
@@ -44,23 +47,31 @@ class Staging:
         if form and (arrays := _on_host(leaves, mask)):
             self._keeper.stage(form, form.pack(arrays))
         else:
-            # JAX reads host arrays after the call has returned.
+            # JAX may read host arrays after the call has returned, when the caller reuses them.
             leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
             self._run(step_write(self.schema.treedef.unflatten(leaves), mask.copy()))
 
     def extend(self, steps: Any, mask: Any, errors: Any) -> int:
-        """Gives the length of the time axis."""
+        """Writes the steps, and gives the length of their time axis."""
         checked = append_write(self._keeper.state, steps, mask, errors, timed=True)
         steps, mask, errors = checked.arguments
         axes = self.schema.leading_axes(steps)
-        length, mask = axes[0], np.ones(axes, bool) if mask is None else mask
-        checked = checked._replace(arguments=(steps, mask, errors))
+        mask = np.ones(axes, bool) if mask is None else mask
+        self._append(checked._replace(arguments=(steps, mask, errors)), self._submit_block)
+        return axes[0]
+
+    def _append(self, checked: Write, submit: Callable[[Write], None]) -> None:
+        """Passes on a write of steps, whose frames a subclass takes out first."""
+        submit(checked)
+
+    def _submit_block(self, checked: Write) -> None:
+        steps, mask, errors = checked.arguments
+        length = len(mask)
         form = Format.of(checked) if 0 < length <= _MAX_WAITING_STEPS else None
         if not form or not (
             arrays := _on_host(jax.tree.leaves(steps), *jax.tree.leaves((mask, errors)))
         ):
-            self._run(checked)
-            return length
+            return self._run(checked)
         # A format compiles anew for each length, so only the first length gets one of its own.
         # Other blocks wait as single steps.
         self._usual_length = self._usual_length or length
@@ -69,7 +80,6 @@ class Staging:
         else:
             single = form.of_one_step()
             self._keeper.stage(single, *map(single.pack, zip(*arrays, strict=True)))
-        return length
 
     def end_episode(self, mask: Any) -> None:
         self.submit(ending_write(self._keeper.state, self._all_envs if mask is None else mask))
@@ -83,6 +93,7 @@ class Staging:
 
     def _run(self, checked: Write) -> None:
         self._keeper.run(_Writer(checked.update, checked.env_axis), *checked.arguments)
+        self._keeper.writes += 1
 
 
 def _on_host(leaves: Sequence[Any], *more: Any) -> list[Any] | None:

@@ -20,9 +20,9 @@ from jax import Array, lax
 from jaxreplay._src.episodes.state import State
 from jaxreplay._src.functions.in_place import Write, write
 
-_WORD = 4  # bytes; every array of a record starts at a multiple
+_WORD = 4  # In bytes. Every array of a record starts at a multiple of it.
 _HEADER_WORDS = 3
-_ALIGNMENT = 64  # JAX reads a host array in place only if it starts at such a multiple
+_ALIGNMENT = 64  # JAX copies a host array unless its address is a multiple of this.
 _numbers = itertools.count(1)
 
 _Carry = tuple[State, Array]
@@ -91,13 +91,16 @@ class Format:
 def _format(
     update: Callable[..., State], env_axis: int | None, types: tuple[Any, ...], treedef: Any
 ) -> Format | None:
-    if not all(_is_plain(dtype) for _, dtype in types):
+    if not all(is_plain(dtype) for _, dtype in types):
         return None
     return Format(Write(update, (), env_axis), tuple(map(_Field._make, types)), treedef)
 
 
-def _is_plain(dtype: Any) -> bool:
-    """Not so for Python numbers, PRNG keys, dtypes of a few bits, and 64 bits without x64."""
+def is_plain(dtype: Any) -> bool:
+    """Whether NumPy and JAX lay `dtype` out alike.
+
+    That is not so for Python numbers, PRNG keys, dtypes of a few bits, and 64 bits without x64.
+    """
     if not isinstance(dtype, np.dtype) or dtype != jax.dtypes.canonicalize_dtype(dtype):
         return False
     return jax.dtypes.itemsize_bits(dtype) == 8 * dtype.itemsize
@@ -117,7 +120,7 @@ class Tape:
 
     @functools.cached_property
     def _dtype(self) -> Any:
-        """Bytes if they are most of the data, as with images, since a change of width is slow."""
+        """XLA is slow to view an array in another width, so tapes have that of most of the data."""
         fields = [field for form in self.formats for field in form.fields]
         narrow = sum(field.nbytes for field in fields if field.dtype.itemsize == 1)
         return np.uint8 if 2 * narrow > sum(field.nbytes for field in fields) else np.uint32

@@ -120,6 +120,8 @@ class Schema:
 
     def leading_axes(self, steps: Any) -> tuple[int, ...]:
         """The sizes of the time and env axes of `steps` that conform."""
+        if not self.holds_items:
+            return steps.truncated.shape
         leaf = jax.tree.leaves(steps)[0]
         return leaf.shape[: leaf.ndim - self.leaves[0].ndim]
 

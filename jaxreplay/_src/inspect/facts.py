@@ -38,6 +38,8 @@ def counts_of(state: State) -> Counts | str:
         return "traced"
     if state.is_donated:
         return "donated"
+    if state.offload and state.offload.is_closed:
+        return "closed"
     if state.cursor.size.shape[-1:] != (state.num_envs or 1,):
         return "abstract"
     # This shows a state that a jitted function has closed over, but JAX refuses it under a mesh.
@@ -66,6 +68,8 @@ def settings_of(state: State) -> dict[str, Any]:
         settings["mean_episode_length"] = f"{state.mean_episode_length:g}"
     if state.sharding is not None:
         settings["shards"] = state.shards.count
+    if state.offload:
+        settings["offload"] = state.offload.name
     return settings
 
 

@@ -43,9 +43,10 @@ def state_html(state: State, title: str = "State") -> str:
         for name, meaning in ANOMALIES.items()
         if name in totals
     ]
+    offloaded = f", and {_size(state.offload.nbytes)} offloaded" if state.offload else ""
     return _page(
         title,
-        f"{stack}{held}; {facts}; {_size(state.nbytes)}",
+        f"{stack}{held}; {facts}; {_size(state.nbytes)}{offloaded}",
         _fill_bars(counts, state.capacity_per_env),
         _leaf_table(state, copies=math.prod(state.stack_shape)),
         _table(["Anomaly", "Count", "What it usually means"], anomalies) if anomalies else "",
@@ -80,6 +81,8 @@ def _leaves(fields: dict[str, PyTree]) -> Iterator[tuple[str, Any]]:
 
 def _leaf_table(state: State, copies: int) -> str:
     envs, rows = copies * (state.num_envs or 1), []
+    # The leaves of an observation come first, so their numbers are those of their rows.
+    offloaded = state.offload.leaves if state.offload else {}
     for name, tree in stored_fields(state).items():
         count = envs * (state.observations_per_env if name == "obs" else state.capacity_per_env)
         rows += [
@@ -87,8 +90,13 @@ def _leaf_table(state: State, copies: int) -> str:
             for path, leaf in _leaves({name: tree})
         ]
     if isinstance(jax.tree.leaves(state)[0], jax.Array | np.ndarray):
-        rows.append(("bookkeeping", "", state.nbytes - sum(size for *_, size in rows)))
-    return _table(["Leaf", "Type", "Memory"], [(*row[:2], _size(row[2])) for row in rows])
+        in_state = sum(size for i, (*_, size) in enumerate(rows) if i not in offloaded)
+        rows.append(("bookkeeping", "", state.nbytes - in_state))
+    cells = [
+        (path, kind, "offloaded" if i in offloaded else _size(size))
+        for i, (path, kind, size) in enumerate(rows)
+    ]
+    return _table(["Leaf", "Type", "Memory"], cells)
 
 
 def _fill_bars(counts: Counts, capacity: int) -> str:

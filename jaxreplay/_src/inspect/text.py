@@ -11,6 +11,8 @@ def state_text(state: State, title: str = "State") -> str:
         stack = {"stack": state.stack_shape} if state.stack_shape else {}
         totals = {name: span(values) for name, values in counts.totals.items()}
         facts = stack | totals | facts | {"bytes": f"{state.nbytes:_}"}
+        if state.offload:
+            facts["offloaded_bytes"] = f"{state.offload.nbytes:_}"
     words = [counts] if isinstance(counts, str) else []
     lines = [", ".join(words + [f"{name}={value}" for name, value in facts.items()])]
     lines += [f"{name}={summary(tree)}" for name, tree in stored_fields(state).items()]

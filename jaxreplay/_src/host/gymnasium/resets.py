@@ -36,7 +36,7 @@ def restarted_envs(
     """Which envs a partial reset restarted, given the leaves of the observations around it."""
     if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
         return reset_mask
-    # Others may ignore the mask and restart them all, as CartPole's does.
+    # Other vector envs may ignore the mask, as CartPole's does, so see which observations changed.
     changed = [
         any(old[i].tobytes() != new[i].tobytes() for old, new in zip(before, after, strict=True))
         for i in range(env.num_envs)
@@ -48,7 +48,8 @@ def reset_cancels_filler(env: Any) -> bool:
     """Whether, under next-step reset, a manual reset takes the place of the pending one."""
     base = env.unwrapped
     if hasattr(base, "prev_done"):
-        # Gymnasium's natively vectorized envs keep it there, and those in JAX do not clear it.
+        # Gymnasium's natively vectorized envs keep pending resets in `prev_done`. Those in JAX do
+        # not clear it on a manual reset, so their filler step still comes.
         return not np.any(base.prev_done)
     return not isinstance(base, AsyncVectorEnv) or base.shared_memory
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxreplay._src.host.gymnasium.spaces import Leaf
 
-# Every step has one frame of its stack compared. All frames are in the first so many steps, and
-# then once in so many, which finds an env that stacks in another way.
+# Comparing whole stacks is slow, so most steps compare one frame. The first this many steps compare
+# all frames, and then one step in this many, which is enough to find an env that stacks otherwise.
 _WHOLE_CHECKS = 32
 
 _REMEDY = (
@@ -21,7 +21,7 @@ class Seen(NamedTuple):
 
     stored: list[np.ndarray]
     recurring: list[np.ndarray]
-    """For each leaf that is a stack, newest frames that the next stack must have too."""
+    """For each leaf that is a stack, its newest frames, which the next stack must have too."""
 
 
 class Stacks:
@@ -37,7 +37,7 @@ class Stacks:
         return [x[*self._envs, -1, ...] if i in self.names else x for i, x in enumerate(obs)]
 
     def keep(self, obs: list[np.ndarray]) -> Seen:
-        """Copies, since an env may reuse its arrays."""
+        """What the next step needs of `obs`, as copies, since an env may reuse its arrays."""
         if not self.names:
             return Seen([leaf.copy() for leaf in obs], [])
         self._count += 1

@@ -22,10 +22,11 @@ _FINAL_OBS_CHECKS = 8
 
 
 class Tracker:
-    """What it knows of the env is cleared before each call, and set again from the result.
+    """Steps and resets an env, and adds each true transition to `buffer`.
 
-    So after a call that raised, in which the env may or may not have moved, the next step has no
-    observation to start from. That step is not stored, and the episode is cut there.
+    A call that raises may or may not have moved the env. So the latest observation is forgotten
+    before each call, and set again from its result. After a call that raised, the next step thus
+    has no observation to start from: it is not stored, and the episode is cut there.
     """
 
     def __init__(
@@ -57,12 +58,14 @@ class Tracker:
         self._steps = 0
         self._was_reset = self._was_assigned = False
         self._seen: Seen | None = None
-        # The envs whose next step is a transition, and no filler that returns a first observation.
+        # Under next-step reset, the step after an episode's end is a filler, which only returns a
+        # first observation. These are the envs whose next step is a true transition.
         self._running: np.ndarray | None = self._all
         self._just_reset = self._none
 
     def go_on_in(self, state: State, same_steps: bool) -> None:
-        self.buffer._replace_state(state)
+        """Records into `state` from now on. Unless it has the `same_steps`, it lacks frames."""
+        self.buffer._replace_state(state, same_steps)
         self._was_assigned = True
         if self._stacks.names and not same_steps and not self._just_reset.all():
             self._seen = None
@@ -100,7 +103,7 @@ class Tracker:
             self.buffer.end_episode()
             before, running = None, self._none
         elif self._was_assigned and self._just_reset.any():
-            # A state that was assigned after the reset has missed it.
+            # The reset closed episodes only in the former state, so close them in the assigned one.
             self.buffer.end_episode(self._just_reset)
         self._seen, self._running = None, None
         self._just_reset, self._was_assigned = self._none, False
@@ -171,7 +174,7 @@ class Tracker:
         if final_obs is None:
             return obs
         obs = [leaf.copy() for leaf in obs]
-        # The flags say which entries count, as ale-py gives no mask.
+        # ale-py gives no mask for its final observations, so go by the envs' flags.
         for env in np.argwhere(ended).tolist():
             final = self._observations.read(resets.entry(final_obs, env), ())
             for leaf, value in zip(obs, final, strict=True):
