@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import operator
 import os
 import pathlib
 import resource
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import command
 import gymnasium
 import h5py
 import jax.numpy as jnp
@@ -25,7 +27,7 @@ from jaxreplay import State, datasets
 EPISODES, LENGTH, OBS, ACTION = 1000, 1000, 17, 6
 
 
-def episodes(count: int = EPISODES) -> list[dict[str, Any]]:
+def episodes(count: int) -> list[dict[str, Any]]:
     rng = np.random.default_rng(0)
     return [
         {
@@ -39,9 +41,9 @@ def episodes(count: int = EPISODES) -> list[dict[str, Any]]:
     ]
 
 
-def write_files(folder: pathlib.Path) -> None:
+def write_files(folder: pathlib.Path, count: int) -> None:
     """Compressed as each library's own datasets are."""
-    recorded = episodes()
+    recorded = episodes(count)
     stacked = {key: np.stack([episode[key] for episode in recorded]) for key in recorded[0]}
     obs = stacked.pop("observations")
     with h5py.File(folder / "d4rl.hdf5", "w") as file:
@@ -52,7 +54,7 @@ def write_files(folder: pathlib.Path) -> None:
         folder / "ogbench.npz",
         observations=obs.reshape(-1, OBS),
         actions=np.concatenate(np.pad(stacked["actions"], [(0, 0), (0, 1), (0, 0)])),
-        terminals=np.tile(np.arange(LENGTH + 1) == LENGTH, EPISODES),
+        terminals=np.tile(np.arange(LENGTH + 1) == LENGTH, count),
     )
     with warnings.catch_warnings(action="ignore"):
         minari.create_dataset_from_buffers(
@@ -84,21 +86,25 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def main() -> None:
+    tiny = command.parse(command.parser(__doc__)).tiny
+    count = 2 if tiny else EPISODES
+    # Starting a process for each import would be most of a tiny run.
+    call = operator.call if tiny else in_fresh_process
     with tempfile.TemporaryDirectory() as name:
         os.environ |= {"MINARI_DATASETS_PATH": name, "TQDM_DISABLE": "1"}
         folder = pathlib.Path(name)
-        in_fresh_process(write_files, folder)
-        online = functools.partial(datasets.from_d4rl, num_envs=64, spare_capacity=1_000_000)
+        call(write_files, folder, count)
+        online = functools.partial(datasets.from_d4rl, num_envs=64, spare_capacity=count * LENGTH)
         print("| Source | Seconds | State, MB | Peak growth, MB |\n|---|---|---|---|")
         for label, importer, source in [
             ("D4RL HDF5", datasets.from_d4rl, folder / "d4rl.hdf5"),
             ("The same, 64 envs and a million spare", online, folder / "d4rl.hdf5"),
             ("OGBench npz", datasets.from_ogbench, folder / "ogbench.npz"),
             ("Minari HDF5", datasets.from_minari, "benchmark-v0"),
-            ("Episodes in memory", datasets.from_episodes, episodes),
+            ("Episodes in memory", datasets.from_episodes, functools.partial(episodes, count)),
             ("One episode: compilation", datasets.from_episodes, functools.partial(episodes, 1)),
         ]:
-            print(f"| {label} | {in_fresh_process(measure, importer, source)} |", flush=True)
+            print(f"| {label} | {call(measure, importer, source)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 
+import command
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,10 +49,11 @@ def measured(name: str) -> Iterator[None]:
 
 
 def main() -> None:
+    capacity = BLOCK if command.parse(command.parser(__doc__)).tiny else CAPACITY
     print("| Step | Seconds | Peak of the process so far, GB |\n|---|---|---|")
-    state = jrp.init(steps_at(jnp.int32(0)), CAPACITY, mean_episode_length=EPISODE_LENGTH)
+    state = jrp.init(steps_at(jnp.int32(0)), capacity, mean_episode_length=EPISODE_LENGTH)
     with measured(f"Fill {state.nbytes / 1e9:.2f} GB and sample"):
-        for start in range(0, CAPACITY * 11 // 10, BLOCK):
+        for start in range(0, capacity * 11 // 10, BLOCK):
             state = jrp.extend(state, steps_at(jnp.arange(start, start + BLOCK)), donate=True)
             jax.block_until_ready(state)
         check(state)

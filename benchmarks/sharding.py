@@ -3,25 +3,24 @@
 import math
 import re
 
+import command
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from workloads import Workload
 
 import jaxreplay as jrp
 
-WORK = Workload()
 
-
-def measure(devices: int, priority: jrp.Priority | None) -> str:
+def measure(work: Workload, devices: int, priority: jrp.Priority | None) -> str:
     mesh = jax.make_mesh((devices,), ("data",), (AxisType.Auto,))
     sharding = NamedSharding(mesh, PartitionSpec("data"))
-    options = {"num_envs": WORK.envs, "priority": priority, "sharding": sharding}
-    state = jrp.init(WORK.example(), WORK.capacity, **options)
-    step = jax.device_put(jax.tree.map(lambda leaf: leaf[0], WORK.steps()(0)), sharding)
+    options = {"num_envs": work.envs, "priority": priority, "sharding": sharding}
+    state = jrp.init(work.example(), work.capacity, **options)
+    step = jax.device_put(jax.tree.map(lambda leaf: leaf[0], work.steps()(0)), sharding)
 
     def cycle(state: jrp.State, step: jrp.Step, key: jax.Array) -> tuple[jrp.State, jrp.Batch]:
         state = jrp.add(state, step)
-        batch = jrp.sample(state, key, WORK.batch_size, WORK.view)
+        batch = jrp.sample(state, key, work.batch_size, work.view)
         return jrp.update_priorities(state, batch.index, batch.reward), batch
 
     program = jax.jit(cycle, donate_argnums=0).lower(state, step, jax.random.key(0)).compile()
@@ -35,14 +34,17 @@ def measure(devices: int, priority: jrp.Priority | None) -> str:
 
 
 def main() -> None:
+    tiny = command.parse(command.parser(__doc__)).tiny
+    work, counts = (Workload().tiny(), (2,)) if tiny else (Workload(), (1, 2, 4, 8))
     jax.config.update("jax_num_cpu_devices", 8)
     print(
         "| Devices | MB a device | Bytes a step | With priorities: MB | Bytes |\n"
         + "|---" * 5
         + "|"
     )
-    for devices in (n for n in (1, 2, 4, 8) if n <= jax.device_count()):
-        print(f"| {devices} | {measure(devices, None)} | {measure(devices, jrp.Priority())} |")
+    for devices in (n for n in counts if n <= jax.device_count()):
+        plain, prioritized = (measure(work, devices, rule) for rule in (None, jrp.Priority()))
+        print(f"| {devices} | {plain} | {prioritized} |")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import command
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -121,16 +122,21 @@ def training_loop(work: Workload, agent: Agent, buffer: Buffer) -> Contender:
 
 
 def main() -> None:
+    args = command.parse(command.parser(__doc__, rounds=41))
     key, uniform = jax.random.key(0), Workload(envs=16, capacity=10**6)
     print(f"JAX {jax.__version__}\n\n| Loop | flashbax | jaxreplay | Speed-up |\n|---|---|---|---|")
-    for name, agent, work in [
+    loops = [
         ("DQN, 2 x 64 units", dqn(key, 64), uniform),
         ("DQN, prioritized", dqn(key, 64), dataclasses.replace(uniform, prioritized=True)),
         ("SAC, 2 x 64 units", sac(key, 64), uniform),
         ("SAC, 2 x 256 units", sac(key, 256), uniform),
-    ]:
+    ]
+    for name, agent, sizes in loops[1:3] if args.tiny else loops:
+        work = sizes.tiny() if args.tiny else sizes
         buffers = {"ours": buffer_for(work), **dict(flashbax_buffers(work))}
-        times = race({who: training_loop(work, agent, b) for who, b in buffers.items()}, rounds=41)
+        times = race(
+            {who: training_loop(work, agent, b) for who, b in buffers.items()}, args.rounds
+        )
         ours, theirs = times.pop("ours"), min(times.values(), key=np.median)
         rates = " | ".join(f"{work.envs * 1e6 / np.median(t):,.0f}" for t in (theirs, ours))
         print(f"| {name} | {rates} | {np.median(theirs / ours):.2f} |", flush=True)
