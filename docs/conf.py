@@ -59,15 +59,17 @@ def public_bases(app: Any, name: str, value: Any, options: Any, bases: list[Any]
     bases[:] = public or [base for base in value.__bases__ if issubclass(base, Warning)] or [object]
 
 
-def allow_plurals(
-    app: Any, what: str, name: str, value: Any, options: Any, lines: list[str]
-) -> None:
-    """In reStructuredText, a letter may follow a closing backtick only after an escaped space."""
-    lines[:] = [re.sub(r"(?<![\w:])(`[\w.]+`)(?=\w)", r"\1\\ ", line) for line in lines]
+def escape(app: Any, what: str, name: str, value: Any, options: Any, lines: list[str]) -> None:
+    """Escapes what reads well in `help` but is malformed reStructuredText."""
+    for number, line in enumerate(lines):
+        # A letter right after a closing backtick, as in a plural.
+        line = re.sub(r"(?<![\w:])(`[\w.]+`)(?=\w)", r"\1\\ ", line)
+        # The stars of an argument that shares its description with others.
+        lines[number] = re.sub(r"^:param \*\*", r":param \\*\\*", line)
 
 
 def setup(app: Any) -> None:
     app.connect("autodoc-skip-member", skip_internal)
     app.connect("autodoc-process-signature", public_constructor)
     app.connect("autodoc-process-bases", public_bases)
-    app.connect("autodoc-process-docstring", allow_plurals)
+    app.connect("autodoc-process-docstring", escape)
