@@ -1,7 +1,7 @@
 """DQN with hindsight replay on bit flipping (Andrychowicz et al., 2017).
 
-The agent flips one of n bits a step, and has n steps to match a random goal. Every other step
-costs 1, so beyond a dozen bits it never sees a reward unless goals are relabeled.
+The agent flips one of n bits per step, and has n steps to match a random goal. Each step that does
+not reach it costs 1, so beyond a dozen bits all rewards are alike unless goals are relabeled.
 """
 
 import argparse
@@ -19,13 +19,13 @@ from jaxreplay.examples import mlp
 from jaxreplay.examples.mlp import Network, Params
 
 ENVS = 16
-UPDATES = 40  # after each round of one episode an env
+UPDATES = 40  # after each round, which is one episode per env
 BATCH_SIZE = 128
 HIDDEN = 256
 EXPLORATION = 0.2
 GAMMA = 0.98
 ROUNDS_PER_REPORT = 25
-REPORTS_PER_BIT = 4  # when to give up
+REPORTS_PER_BIT = 4  # training stops after this many, solved or not
 TEST_EPISODES = 1024
 SOLVED = 0.97
 

@@ -1,4 +1,4 @@
-"""Records ALE's Breakout one frame a step, and checks that drawn stacks are those the actor saw."""
+"""Records ALE's Breakout one frame per step, and checks drawn stacks against what the actor saw."""
 
 import argparse
 import hashlib
@@ -10,7 +10,7 @@ import jaxreplay as jrp
 from jaxreplay._src.base.optional import require
 
 ENVS = 4
-STEPS = 10_000  # of each env, so that the buffer wraps
+STEPS = 10_000  # per env: more than fit, so that old steps are evicted
 CAPACITY = 25_000
 BATCHES, BATCH_SIZE = 40, 256
 VIEW = jrp.Transitions(frame_stack=4, padding="zeros")
@@ -28,7 +28,7 @@ def main(argv: list[str] | None = None) -> None:
     atari = require("ale_py.vector_env", extra="atari").AtariVectorEnv("breakout", ENVS)
     from jaxreplay.gymnasium import Recorder
 
-    # Random play lasts longer than 100 steps.
+    # Random episodes average over 100 steps, so declaring 100 saves memory and evicts none early.
     env = Recorder(atari, CAPACITY, frame_axis=0, mean_episode_length=100, seed=args.seed)
     atari.action_space.seed(args.seed)
     seen: list[list[bytes]] = [[] for _ in range(ENVS)]

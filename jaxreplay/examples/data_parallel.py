@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxreplay as jrp
 
-CELLS, ENVS_A_DEVICE, BATCH_A_DEVICE, GAMMA = 8, 8, 32, 0.9
+CELLS, ENVS_PER_DEVICE, BATCH_PER_DEVICE, GAMMA = 8, 8, 32, 0.9
 
 
 class Training(NamedTuple):
@@ -27,7 +27,7 @@ def walk(cell: Array, action: Array) -> jrp.Step:
 
 
 def start(sharding: NamedSharding) -> Training:
-    envs = ENVS_A_DEVICE * sharding.num_devices
+    envs = ENVS_PER_DEVICE * sharding.num_devices
     example = walk(jnp.int32(0), jnp.int32(0))
     buffer = jrp.init(
         example, 1000 * envs, num_envs=envs, priority=jrp.Priority(), sharding=sharding
@@ -41,7 +41,7 @@ def train_step(training: Training, key: Array) -> tuple[Training, None]:
     act_key, sample_key = jax.random.split(key)
     step = walk(cell, jax.random.randint(act_key, cell.shape, 0, 2, jnp.int32))
     buffer = jrp.add(buffer, step)
-    batch_size = BATCH_A_DEVICE * len(cell) // ENVS_A_DEVICE
+    batch_size = BATCH_PER_DEVICE * len(cell) // ENVS_PER_DEVICE
     batch = jrp.sample(buffer, sample_key, batch_size, jrp.Transitions(gamma=GAMMA))
     target = batch.reward + batch.discount * q_values[batch.next_obs].max(-1)
 
