@@ -168,3 +168,10 @@ def test_returns_of_a_long_episode(gamma):
 def test_sums_of_16_bit_rewards_do_not_overflow():
     state = filled([scalar_step(t, reward=np.float16(60_000)) for t in range(2)], 4)
     assert read_all(state, jrp.Transitions(2, gamma=1.0)).reward.tolist() == [120_000, 60_000]
+
+
+def test_a_masked_write_through_an_index_of_another_era_does_nothing():
+    state = filled([scalar_step()], 4)
+    index = jrp.locate(state, 0)
+    stale = jrp.Index(index.env, index.serial, index.era + 1)
+    assert jrp.get(jrp.update_rewards(state, stale, 5.0, mask=True), index).reward == 0

@@ -71,3 +71,9 @@ def test_a_foreign_bookmark_is_refused():
         jrp.since(short, jrp.locate(long, -1), 2)
     with pytest.raises(ValueError, match=r"one entry per env, shape \(\)"):
         jrp.since(short, jrp.locate(short, np.arange(2)), 2)
+
+
+def test_missed_steps_close_the_episode():
+    state = filled([scalar_step(t) for t in range(7)], 4)
+    bookmarks = (jrp.Index(0, serial, 0) for serial in (2, 3))
+    assert [bool(jrp.since(state, bookmark, 2).closed) for bookmark in bookmarks] == [True, False]

@@ -114,3 +114,25 @@ def test_a_bad_choice_is_named_also_inside_a_mix(state, choice, message):
 
     with pytest.raises(TypeError, match=rf"Bad\.choose.*{message}"):
         jrp.sample_goals(state, KEY, jrp.locate(state, 0), jrp.goals.Mix([(1, Bad())]))
+
+
+def test_a_later_reader_is_valid_only_at_held_steps(state):
+    @jrp.settings
+    class Neighbours(jrp.View):
+        def read(self, reader):
+            gone = reader.at(jax.tree.map(jnp.zeros_like, reader.index()))
+            return [reader.later(-1).valid, reader.later(1).valid, gone.later(0).valid]
+
+    earlier, later, from_nowhere = jrp.get(state, jrp.locate(state, [0, -1]), Neighbours()).data
+    assert (earlier.tolist(), later.tolist(), from_nowhere.any()) == ([0, 1], [1, 0], False)
+
+
+def test_a_reader_tells_flags_from_cuts():
+    @jrp.settings
+    class Flagged(jrp.View):
+        def read(self, reader):
+            return reader.is_flagged()
+
+    steps = [scalar_step(0, terminated=True), scalar_step(2, truncated=True), scalar_step(4)]
+    state = jrp.end_episode(filled(steps, 6))
+    assert jrp.get(state, jrp.locate(state, [0, 1, 2]), Flagged()).data.tolist() == [1, 1, 0]

@@ -107,14 +107,8 @@ class PerEpisodeStarts:
 
     def _last_step(self, env: Array, episodes_ago: Array) -> Position:
         """The newest step of that episode; invalid if it lies before `bounds`."""
-        cursor, ring = self._state.cursor.of(env), self._state.episodes
         valid = episodes_ago < take(self._episodes, env)
-        episode = ring.read(
-            env, ring.behind(cursor.episode_slot, jnp.where(valid, episodes_ago, 0))
-        )
-        return Position.of(
-            self._state, env, (cursor.serial - episode.last_serial).astype(jnp.int32), valid
-        )
+        return Position.last_of_episode(self._state, env, jnp.where(valid, episodes_ago, 0), valid)
 
     def _start_of(self, candidate: Position) -> Position:
         """The start that a candidate stands for, if any.
@@ -158,7 +152,7 @@ class PerEpisodeStarts:
     def _over_episodes(self, fold: Callable[..., T], initial: T, needed: Any) -> T:
         """Folds over the env, newest start and count of starts of some episodes at a time."""
         envs = len(self._episodes)
-        each = min(-(-_EPISODES_AT_A_TIME // envs), self._state.episodes.slots)
+        each = min(-(-_EPISODES_AT_A_TIME // envs), self._state.capacity_per_env)
         env, rank = jnp.divmod(_iota(envs * each), each)
 
         def visit(chunk: Array, carry: T) -> T:

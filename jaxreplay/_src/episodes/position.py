@@ -45,6 +45,15 @@ class Position:
         valid = index.era == cursor.era_of(index.serial)
         return cls.of(state, env, ago, valid if mask is None else valid & mask)
 
+    @classmethod
+    def last_of_episode(
+        cls, state: State, env: Array, episodes_ago: Array, valid: Array
+    ) -> "Position":
+        """The newest step of the episode that has so many later ones in its env."""
+        cursor, ring = state.cursor.of(env), state.episodes
+        episode = ring.read(env, ring.behind(cursor.episode_slot, episodes_ago))
+        return cls.of(state, env, (cursor.serial - episode.last_serial).astype(jnp.int32), valid)
+
     def only(self, condition: Array) -> "Position":
         return Position(self.env, self.ago, self.valid & condition)
 

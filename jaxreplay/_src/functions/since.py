@@ -29,7 +29,8 @@ class NewSteps:
         steps: Steps or items with leaves of `[length, num_envs, ...]`, as `extend` takes them.
         mask: Which of them were read. The others hold zeros.
         bookmark: Names each env's last step that has been read, for the next call.
-        missed: How many steps of each env were evicted before they were read.
+        missed: How many steps of each env were evicted before they were read. Under `jit`, it is
+            -1 for a bookmark that lies ahead of the buffer.
         closed: Whether the episode of the given bookmark has ended, or has lost steps. A buffer
             that is fed these steps notices that by itself, unless `end_episode` ended an episode
             whose observations ran on. `end_episode(other, closed)` before `extend` covers that.
