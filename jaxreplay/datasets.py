@@ -1,9 +1,6 @@
 """Importers for offline datasets. Each gives an ordinary `State`, with every episode closed.
 
-All of them take:
-    spare_capacity: How many online transitions fit before an imported one is evicted.
-    num_envs, priority, mean_episode_length, sharding, device: As for `init`. Whole episodes are
-        shared out among the envs.
+A row is one entry of a dataset's arrays. Most rows become one transition each.
 """
 
 from jaxreplay._src.datasets.d3rlpy import from_d3rlpy

@@ -45,6 +45,7 @@ def markers(episodes):
         {"episode_ends": lengths.cumsum()},
         {"episode_starts": np.flatnonzero(first)},
         {"traj_lengths": lengths},
+        {"step_type": 1 + last},
     ]
 
 
@@ -92,6 +93,41 @@ def test_dones_that_only_repeat_terminals_vouch_for_no_time_out():
     assert_holds(datasets.from_d4rl(data), steps)
     with pytest.raises(ValueError, match="neither 'timeouts'"):
         datasets.from_d4rl(without(data, "next_observations"))
+
+
+@pytest.mark.parametrize("key", ["step_type", "episode_id", "frame_index", "not_done"])
+def test_a_marker_that_shows_no_end_does_not_stand_for_timeouts(key):
+    data = columns(flatten(record(0)), ["timeouts", "next_observations"])
+    with pytest.raises(ValueError, match=f"neither 'timeouts'.*{key}.* show no time-out"):
+        datasets.from_d4rl(data | {key: np.ones(STEPS), "terminals": np.zeros(STEPS)})
+
+
+def test_a_marker_may_show_its_only_end_in_the_last_row():
+    last = np.arange(STEPS) == STEPS - 1
+    data = columns(flatten(record(0)), ["timeouts", "next_observations"]) | {"terminals": last}
+    for marker in {"step_type": 1 + last}, {"traj_lengths": [STEPS]}, {"episode_ends": last}:
+        assert datasets.from_d4rl(data | marker, mean_episode_length=4).capacity == STEPS
+
+
+def test_a_discount_or_mask_that_is_never_zero_says_nothing_of_terminations():
+    steps = flatten(record(0))
+    assert_holds(datasets.from_d4rl(columns(steps) | {"discount": np.full(STEPS, 0.99)}), steps)
+    logged, expected = without_finals(record(0))
+    data = columns(flatten(logged), ["next_observations"])
+    assert_holds(
+        datasets.from_d4rl(data | {"discount": np.full(len(data["actions"]), 0.99)}), expected
+    )
+
+    episodes = list(map(as_dict, record(0)))
+    padded = [e | {"masks": np.ones(len(e["actions"]))} for e in episodes]
+    assert_holds(datasets.from_episodes(padded), steps)
+    weighted = [e | {"discount": 0.9 ** np.arange(len(e["actions"]))} for e in episodes]
+    assert_holds(datasets.from_episodes(weighted, extras=["discount"]), steps)
+    # A zero in any episode shows that the key does mark terminations.
+    with pytest.raises(ValueError, match="disagree"):
+        datasets.from_episodes(
+            [e | {"masks": ~e["terminals"], "terminals": True} for e in episodes]
+        )
 
 
 @pytest.mark.parametrize(
@@ -182,6 +218,44 @@ def test_chance_and_constant_observations_are_no_sign_of_a_reset():
     assert_holds(datasets.from_d4rl(columns(flatten(episodes))), flatten(episodes))
     steps = [dict(step, obs=[1.0, 1.0], next_obs=[1.0, 1.0]) for step in flatten(episodes)]
     assert_holds(datasets.from_d4rl(columns(steps)), steps)
+
+
+def test_one_time_out_may_end_on_a_start_state_by_chance():
+    data = {"obs": [8, 4, 0, 1, 2], "next_obs": [4, 0, 1, 2, 5], "action": [0] * 5}
+    data |= {"terminals": [0, 0, 0, 0, 1], "timeouts": [0, 1, 0, 0, 0]}
+    state = datasets.from_d4rl(data, default_reward=0)
+    assert [step["next_obs"] for step in held(state)] == data["next_obs"]
+
+    # Among floats, only a fixed start state is reached by chance.
+    episodes = record(0, termination_rate=1)
+    episodes[0][-1] |= {"terminated": False, "truncated": True, "next_obs": episodes[1][0]["obs"]}
+    with pytest.raises(ValueError, match="1 of 1"):
+        datasets.from_d4rl(columns(flatten(episodes)))
+    episodes[0][0]["obs"] = episodes[1][0]["obs"]
+    assert_holds(datasets.from_d4rl(columns(flatten(episodes))), flatten(episodes))
+
+
+def test_rows_in_order_may_all_be_episodes_of_one_step():
+    steps = [step | {"truncated": True} for step in flatten(record(0))]
+    went_on = shifted([step | {"terminated": False} for step in steps])
+    np.testing.assert_equal(columns(held(datasets.from_d4rl(went_on))), went_on)
+
+
+def test_each_part_is_compared_with_the_next():
+    logged, expected = without_finals(record(0, termination_rate=1))
+    parts = split(shifted(flatten(logged)), logged)
+    assert_holds(datasets.from_d4rl(parts), expected)
+    ogbench = [without(part, "timeouts") | {"masks": ~part["terminals"]} for part in parts]
+    assert_holds(datasets.from_ogbench(ogbench), expected)
+
+    logged, _ = without_finals(record(0, termination_rate=0))
+    parts = split(shifted(flatten(logged)), logged)
+    with pytest.raises(ValueError, match="5 of 5"):
+        datasets.from_d4rl(parts)
+    # Where no flag ends a part, the next one just goes on from it.
+    datasets.from_d4rl([without(part, "timeouts") for part in parts])
+    with pytest.raises(ValueError, match=r"data\[1\]\['actions'\] has rows of shape"):
+        datasets.from_d4rl([parts[0], parts[1] | {"actions": parts[1]["observations"]}])
 
 
 def test_a_compact_ogbench_dict_never_joins_trajectories():
@@ -281,6 +355,30 @@ def test_rewards_that_come_a_row_late_are_not_dropped():
     assert_holds(datasets.from_episodes(rolled), flatten(record(0)))
 
 
+@pytest.mark.parametrize(
+    "importer",
+    [datasets.from_episodes, datasets.from_d4rl, lambda e: datasets.from_d4rl(end_to_end(e))],
+)
+def test_dreamers_dummy_row_is_refused_with_a_remedy_for_each_reading(importer):
+    episodes = [[*steps[:-1], steps[-1] | {"reward": 0}] for steps in record(0)]
+    dreamer = [as_rlds(steps) | as_dm_env(steps) for steps in episodes]
+    with pytest.raises(ValueError, match=r"Dreamer, shift both with numpy\.roll\(x, -1, 0\)"):
+        importer(dreamer)
+    rolled = [e | {key: np.roll(e[key], -1, 0) for key in ("reward", "action")} for e in dreamer]
+    assert_holds(importer(rolled), flatten(episodes))
+
+    def with_last_action(action):
+        return [e | {"action": np.append(e["action"][:-1], action)} for e in map(as_rlds, episodes)]
+
+    for steps in episodes[1:]:
+        steps[0] |= {"action": 0, "reward": 0}
+    assert_holds(importer(with_last_action(7)), flatten(episodes))
+    episodes[0][0] |= {"action": 0, "reward": 0}
+    with pytest.raises(ValueError, match="last row to 0"):
+        importer(with_last_action(7))
+    assert_holds(importer(with_last_action(0)), flatten(episodes))
+
+
 # Several envs
 
 
@@ -289,7 +387,7 @@ def test_no_transition_joins_two_envs(importer):
     obs = np.arange(52.0).reshape(2, 13, 2)
     data = {"obs": obs, "action": np.zeros((2, 13), int)}
     data |= dict.fromkeys(["reward", "terminals", "timeouts"], data["action"])
-    with pytest.raises(ValueError, match="a list with a dict for each env"):
+    with pytest.raises(ValueError, match="a list with a dict per env"):
         importer(data if importer is datasets.from_d4rl else [data])
     with pytest.warns(datasets.SkippedRowsWarning) as caught:
         state = datasets.from_d4rl([{k: v[env] for k, v in data.items()} for env in range(2)])

@@ -5,6 +5,7 @@ The recordings all have the same counts, so that most imports share their compil
 
 import dataclasses
 import itertools
+import os
 import random
 import subprocess
 import sys
@@ -213,7 +214,7 @@ def test_nested_observations_vector_rewards_and_extras(tmp_path):
         ({"rewards": {"a": np.zeros(STEPS)}}, {}, r"data\['rewards'\] must be one array"),
         ({"terminals": np.full(STEPS, 0.99)}, {}, r"\['terminals'\] must be 0 or 1, got 0.99"),
         ({"timeouts": np.full(STEPS, np.nan)}, {}, r"\['timeouts'\] must be 0 or 1, got nan"),
-        ({"terminals": np.zeros((STEPS, 4))}, {}, "one flag a row"),
+        ({"terminals": np.zeros((STEPS, 4))}, {}, "one flag per row"),
         ({"actions": np.array(["up"] * STEPS)}, {}, r"\['actions'\] must hold numbers"),
         ({"actions": np.full(STEPS, 2**40)}, {}, "action.*cannot hold 1099511627776"),
         ({"observations": [[0], [0, 1]]}, {}, r"\['observations'\] must be a rectangular"),
@@ -255,6 +256,17 @@ def test_damaged_and_foreign_files_are_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(ValueError, match=r"data\.npz is not a whole npz"):
         datasets.from_ogbench(path)
+
+
+@pytest.mark.parametrize("importer", ["from_d4rl", "from_d3rlpy", "from_ogbench"])
+def test_only_regular_local_files_are_opened(importer, tmp_path):
+    importer = getattr(datasets, importer)
+    with pytest.raises(ValueError, match="is a URL"):
+        importer(f"file://{tmp_path}/data")
+    with pytest.raises(IsADirectoryError, match="a folder's path"):
+        importer(tmp_path)
+    with pytest.raises(OSError, match="pipe, socket or device"):
+        importer(os.devnull)
 
 
 # Room for online steps

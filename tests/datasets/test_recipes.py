@@ -47,6 +47,11 @@ def test_rlds():
     assert_holds(recipe("from_rlds")(dataset), flatten(record(0)))
 
 
+def test_dreamer():
+    episodes = [as_rlds(steps) | as_dm_env(steps) for steps in record(0)]
+    assert_holds(recipe("from_dreamer")(episodes), flatten(record(0)))
+
+
 def test_robomimic(tmp_path):
     episodes, arrays = record(0, termination_rate=0), {}
     for i, data in enumerate(map(columns, episodes)):

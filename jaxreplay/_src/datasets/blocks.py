@@ -1,4 +1,4 @@
-"""Moving rows a few megabytes at a time."""
+"""Slicing and joining pytrees of arrays by row, so that only a few megabytes are read at once."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -22,6 +22,7 @@ def block_rows(tree: PyTree) -> int:
 
 
 def read(tree: PyTree, start: int, stop: int) -> PyTree:
+    """Rows `start` to `stop` as NumPy arrays, also from leaves that are still in a file."""
     return jax.tree.map(lambda leaf: np.asarray(leaf[start:stop]), tree)
 
 
@@ -34,7 +35,10 @@ def join(trees: Iterable[PyTree]) -> PyTree:
 
 
 def regroup(pieces: Iterable[Step], size: int) -> Iterator[tuple[Step, np.ndarray]]:
-    """Blocks of exactly `size` steps, so that one compilation serves all, and their masks."""
+    """Cuts `pieces` into blocks of `size` steps, each with a mask that is false on padding.
+
+    A write compiles once for each shape, so the last block is padded to the size of the others.
+    """
     waiting, count = [], 0
     for piece in pieces:
         waiting.append(piece)

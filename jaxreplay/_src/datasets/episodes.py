@@ -8,25 +8,17 @@ import numpy as np
 
 from jaxreplay._src.base.arguments import check_type
 from jaxreplay._src.base.pytrees import PyTree
-from jaxreplay._src.datasets.blocks import join, read
-from jaxreplay._src.datasets.fields import Fields, extra_keys
+from jaxreplay._src.datasets.alignment import dummy_row_signs, refuse_dummy_rows, to_rows
+from jaxreplay._src.datasets.blocks import read
+from jaxreplay._src.datasets.fields import Fields, check_row_shapes, extra_keys
 from jaxreplay._src.datasets.filling import StateOptions, fill_rows
-from jaxreplay._src.datasets.jumps import (
-    find_repeats,
-    find_resets,
-    jumps_and_repeats,
-    nearly_all,
-    refuse_jumps,
-    row_shapes,
-)
-from jaxreplay._src.datasets.layouts import dummy_row_error, has_dummy_rows, terminations, to_rows
+from jaxreplay._src.datasets.jumps import jumps_and_repeats, refuse_jumps
 from jaxreplay._src.datasets.markers import marked_ends
-from jaxreplay._src.datasets.rows import Rows
+from jaxreplay._src.datasets.resets import Part, without_reset_observations
+from jaxreplay._src.datasets.rows import PartNumber, Rows
+from jaxreplay._src.datasets.terminations import TerminationReader
 from jaxreplay._src.episodes.state import State
 from jaxreplay._src.inputs.step import Step
-
-_STEP_KEYS = {"observations": "obs", "actions": "action", "rewards": "reward", "extras": "extras"}
-_CHANCE_REPEATS = 3
 
 
 def from_episodes(
@@ -47,7 +39,9 @@ def from_episodes(
         default_reward: The reward of every step of an episode that has no rewards.
         trust_final_observations: Keeps an episode's final observation even if the next episode
             starts with it, which otherwise is taken as a sign that it came from a reset.
-        options: `spare_capacity`, and those of `init`. See `jaxreplay.datasets`.
+        **options: `spare_capacity`, the number of online transitions that fit before an imported
+            one is evicted (0 by default); and `num_envs`, `priority`, `mean_episode_length`,
+            `sharding` and `device`, as for `jaxreplay.init`. Each env gets whole episodes.
 
     Returns:
         A state that holds the episodes, each of them closed.
@@ -55,24 +49,26 @@ def from_episodes(
     Warns:
         SkippedRowsWarning: If an episode that did not terminate lacks its final observation.
 
-    >>> import jaxreplay as jrp
-    >>> episode = {"obs": [0, 1, 2], "action": [1, 0], "reward": [0, 1], "terminals": True}
-    >>> int(jrp.size(from_episodes([episode])))
-    2
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> episode = {"obs": [0, 1, 2], "action": [1, 0], "reward": [0, 1], "terminals": True}
+        >>> int(jrp.size(from_episodes([episode])))
+        2
     """
-    # A generator may refill the same arrays for each episode.
+    # A generator may refill the same arrays for each episode, so its episodes are copied.
     copy = not isinstance(episodes, list | tuple)
-    parts: dict[int | None, Rows] = {}
-    dummy_rows, next_keys = [], []
+    parts: dict[PartNumber, Part] = {}
+    signs, has_next_key = [], False
     for i, fields, rows in episode_rows(episodes, "episodes", extras, default_reward, copy=copy):
-        parts[i] = rows
-        dummy_rows.append(has_dummy_rows(fields, rows))
-        next_keys.append("next_observations" in fields)
-    if parts and all(dummy_rows):
-        raise dummy_row_error("episodes")
-    if not trust_final_observations:
-        parts |= _without_resets(parts, any(next_keys))
-    return fill_rows(parts, options, progress=False)
+        terminated, no_repeats = rows.steps.terminated, np.zeros(fields.num_rows, bool)
+        parts[i] = Part(rows, no_repeats, terminated, rows.steps.truncated & ~terminated)
+        signs.append(dummy_row_signs(fields, rows))
+        has_next_key |= "next_observations" in fields
+    refuse_dummy_rows("episodes", signs)
+    checked = without_reset_observations(
+        "episodes", parts, trust=trust_final_observations, has_next_key=has_next_key
+    )
+    return fill_rows(checked, options, progress=False)
 
 
 def episode_rows(
@@ -83,32 +79,34 @@ def episode_rows(
     *,
     copy: bool = False,
 ) -> Iterator[tuple[int, Fields, Rows]]:
-    """The episodes that have a step, with their numbers."""
-    extras, expected = extra_keys(extras), dict[str, PyTree]()
+    """Each episode's position, arrays and rows. One without steps is checked and left out."""
+    extras, shapes = extra_keys(extras), dict[str, PyTree]()
+    terminations = TerminationReader(extras, is_episode=True)
     remedy = "Pass a list with a dict for each episode, or use the importer for its format."
     check_type(name, episodes, Iterable, remedy)
     for i, episode in enumerate(episodes):
-        # d3rlpy's episodes are dataclasses too, but their lists do not hold rows.
+        # d3rlpy's episodes are dataclasses too, but there a list holds the components of an
+        # observation. It would be misread as rows, so these are left for the type check to refuse.
         if dataclasses.is_dataclass(episode) and not hasattr(episode, "serialize"):
             episode = {key.name: getattr(episode, key.name) for key in dataclasses.fields(episode)}
         check_type(f"{name}[{i}]", episode, Mapping, remedy)
         fields = Fields(episode, f"{name}[{i}]", copy=copy)
-        if not fields.rows:
+        if not fields.num_rows:
             fields.tree("observations", min(fields.length("observations"), 1))
             fields.rewards(default_reward)
             continue
-        steps = _steps(fields, extras, default_reward)
-        for key, field in _STEP_KEYS.items():
-            if (shapes := row_shapes(getattr(steps, field))) != expected.setdefault(key, shapes):
-                raise ValueError(
-                    f"{fields.name(key)} has rows of shape {shapes}, but earlier episodes have "
-                    f"{expected[key]}. They must be the same."
-                )
+        steps = _steps(fields, terminations, extras, default_reward)
+        check_row_shapes(fields, steps, shapes)
         yield i, fields, to_rows(fields, steps)
 
 
-def _steps(fields: Fields, extras: tuple[str, ...], default_reward: float | None) -> Step:
-    rows, next_obs = fields.rows, fields.next_observations()
+def _steps(
+    fields: Fields,
+    terminations: TerminationReader,
+    extras: tuple[str, ...],
+    default_reward: float | None,
+) -> Step:
+    rows, next_obs = fields.num_rows, fields.next_observations()
     has_final = next_obs is None and fields.length("observations") != rows
     obs = fields.tree("observations", rows + has_final)
     has_timeouts = "timeouts" in fields
@@ -117,11 +115,13 @@ def _steps(fields: Fields, extras: tuple[str, ...], default_reward: float | None
         action=fields.tree("actions"),
         reward=fields.rewards(default_reward),
         next_obs=read(obs, 1, rows + 1) if has_final else next_obs,
-        terminated=terminations(fields, extras, or_last=True),
-        truncated=fields.flags("timeouts", or_last=True) if has_timeouts else np.zeros(rows, bool),
+        terminated=terminations.read(fields),
+        truncated=fields.flags("timeouts", is_episode=True)
+        if has_timeouts
+        else np.zeros(rows, bool),
         extras={key: _step_extra(fields, key) for key in extras} or None,
     )
-    terminals = fields.among(("terminals", "is_terminal", "discount")) or ["terminals"]
+    terminals = fields.present(("terminals", "is_terminal", "discount")) or ["terminals"]
     flags = {terminals[0]: steps.terminated[:-1], "timeouts": steps.truncated[:-1]}
     for key, ends in [*flags.items(), *marked_ends(fields)]:
         if (early := np.flatnonzero(ends[: rows - 1])).size:
@@ -137,25 +137,8 @@ def _steps(fields: Fields, extras: tuple[str, ...], default_reward: float | None
 
 
 def _step_extra(fields: Fields, key: str) -> PyTree:
-    """Of T + 1 values, as in Minari's infos, the first came from the reset and not from a step."""
-    from_reset = fields.length(key) == fields.rows + 1
-    return read(fields.tree(key, fields.rows + from_reset), from_reset, fields.rows + from_reset)
-
-
-def _without_resets(parts: dict[int | None, Rows], has_next_key: bool) -> dict[int | None, Rows]:
-    """The episodes whose final observation came from a reset, now lacking it."""
-    steps = {i: rows.steps for i, rows in parts.items() if rows.steps.next_obs is not None}
-    if len(steps) < 2:
-        return {}
-    last = join(read(s, len(s.reward) - 1, len(s.reward)) for s in steps.values())
-    following = join(read(s.obs, 0, 1) for s in list(steps.values())[1:])
-    repeats = find_repeats(read(last.obs, 0, -1), read(last.next_obs, 0, -1), following)
-    # T + 1 observations are seldom made by shifting, so there a few repeats are chance.
-    if not (has_next_key or (nearly_all(repeats) and len(repeats) > _CHANCE_REPEATS)):
-        return {}
-    resets = find_resets("episodes", np.append(repeats, False), last.terminated, last.truncated)
-    return {
-        i: parts[i].without_successors(steps[i].terminated)
-        for i, is_reset in zip(steps, resets, strict=True)
-        if is_reset
-    }
+    """A value per step. Minari's infos have one more, from the reset, which is dropped."""
+    from_reset = fields.length(key) == fields.num_rows + 1
+    return read(
+        fields.tree(key, fields.num_rows + from_reset), from_reset, fields.num_rows + from_reset
+    )

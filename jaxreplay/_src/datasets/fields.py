@@ -1,4 +1,4 @@
-"""The named arrays of a dataset or an episode, checked. Those in a file stay there."""
+"""Looks up and checks the arrays of one mapping, without loading large ones from their file."""
 
 import textwrap
 from collections.abc import Iterable, Mapping
@@ -11,6 +11,7 @@ import numpy as np
 from jaxreplay._src.base.arguments import scalar
 from jaxreplay._src.base.pytrees import PyTree
 from jaxreplay._src.inputs.casting import as_array
+from jaxreplay._src.inputs.step import Step
 
 _SYNONYMS = {
     "observations": ("observation", "obs"),
@@ -20,42 +21,49 @@ _SYNONYMS = {
     "terminals": ("terminal", "terminations", "terminated"),
     "timeouts": ("timeout", "truncations", "truncated"),
 }
+_STEP_FIELDS = {"observations": "obs", "actions": "action", "rewards": "reward", "extras": "extras"}
 
 
 class Fields:
-    """Looks keys up in `source`, and checks that they have a row for each action.
+    """The arrays of a dataset or an episode, by their D4RL key or a synonym of it.
+
+    The number of actions is the number of rows, against which other arrays are checked.
 
     Args:
+        source: The mapping or open file.
+        name: What errors call `source`, such as `episodes[3]`.
         from_file: The caller passed a path, so reading may be slow enough for a progress bar.
-        copy: The arrays may change or close before they are written to the state.
+        copy: Copies each array, for a source that may change or close before the state is filled.
     """
 
     def __init__(
         self, source: Mapping[str, Any], name: str, *, from_file: bool = False, copy: bool = False
     ) -> None:
-        self._source, self.title, self.from_file, self._copy = source, name, from_file, copy
+        self._source, self.source_name = source, name
+        self.from_file, self._copy = from_file, copy
         self._found: dict[str, PyTree] = {}
-        self.rows = self.length("actions")
+        self.num_rows = self.length("actions")
 
     def __contains__(self, key: str) -> bool:
         return self._spelling(key) in self._source
 
-    def among(self, keys: Iterable[str]) -> list[str]:
+    def present(self, keys: Iterable[str]) -> list[str]:
         return [key for key in keys if key in self]
 
     def name(self, key: str) -> str:
-        return f"{self.title}[{self._spelling(key)!r}]"
+        """What errors call the array, with the key spelled as the caller did."""
+        return f"{self.source_name}[{self._spelling(key)!r}]"
 
     def length(self, key: str) -> int:
         return _length(self.name(key), self._arrays(key))
 
     def tree(self, key: str, rows: int | None = None) -> PyTree:
-        """An array, or a dict or tuple of them."""
-        tree, rows = self._arrays(key), self.rows if rows is None else rows
+        """An array, or a dict or tuple of them, which must have `rows` rows or one per action."""
+        tree, rows = self._arrays(key), self.num_rows if rows is None else rows
         if (length := _length(self.name(key), tree)) != rows:
             raise ValueError(
                 f"{self.name(key)} has {length:,} rows, but {self.name('actions')} has "
-                f"{self.rows:,}, which calls for {rows:,}. Check that they were saved together."
+                f"{self.num_rows:,}, which calls for {rows:,}. Check that they were saved together."
             )
         return tree
 
@@ -66,21 +74,21 @@ class Fields:
             raise TypeError(f"{self.name(key)} must be one array, got a {type(values).__name__}.")
         return _column(values)
 
-    def unchecked(self, key: str) -> np.ndarray:
-        """`column` for a key that may have any length and dtype, or be a single value."""
+    def raw(self, key: str) -> np.ndarray:
+        """Like `column`, but unchecked: it may have any length and dtype, or be a single value."""
         return _column(self._source[key])
 
-    def flags(self, key: str, *, or_last: bool = False) -> np.ndarray:
-        """With `or_last`, a single value stands for the last row's flag."""
-        if or_last and getattr(value := self._arrays(key), "shape", None) == ():
-            values = np.append(np.zeros(self.rows - 1, bool), value)
+    def flags(self, key: str, *, is_episode: bool = False) -> np.ndarray:
+        """A bool per row. If the source `is_episode`, it may give only its last row's flag."""
+        if is_episode and getattr(value := self._arrays(key), "shape", None) == ():
+            values = np.append(np.zeros(self.num_rows - 1, bool), value)
         else:
             values = self.column(key)
         if values.ndim != 1:
             raise ValueError(
-                f"{self.name(key)} must have one flag a row, got shape {values.shape}. "
-                "If an axis counts envs, give from_d4rl or from_ogbench a list with a dict for "
-                "each env. If it counts agents, reduce it with all()."
+                f"{self.name(key)} must have one flag per row, got shape {values.shape}. "
+                "If an axis counts envs, give from_d4rl or from_ogbench a list with a dict per "
+                "env. If it counts agents, reduce it with all()."
             )
         if (wrong := np.flatnonzero((values != 0) & (values != 1))).size:
             raise ValueError(
@@ -91,26 +99,33 @@ class Fields:
     def next_observations(self) -> PyTree:
         return self.tree("next_observations") if "next_observations" in self else None
 
+    @property
+    def lacks_final_observations(self) -> bool:
+        """Whether there is just one observation per action, so none for an episode's end."""
+        return "next_observations" not in self and self.length("observations") == self.num_rows
+
     def rewards(self, default: float | None) -> np.ndarray:
         if "rewards" in self:
             return self.column("rewards")
         if default is None:
-            raise self.missing(
+            raise self.missing_key_error(
                 "rewards",
                 "Rename the key that holds them. If there is none, use from_ogbench for OGBench's "
                 "arrays, or else pass default_reward=0.",
             )
-        return np.full(self.rows, scalar("default_reward", default), np.float32)
+        return np.full(self.num_rows, scalar("default_reward", default), np.float32)
 
-    def missing(self, key: str, remedy: str) -> ValueError:
+    def missing_key_error(self, key: str, remedy: str) -> ValueError:
         keys = textwrap.shorten(str(list(self._source)), 400)
-        return ValueError(f"{self.title} has no key {key!r}, only {keys}. {remedy}")
+        return ValueError(f"{self.source_name} has no key {key!r}, only {keys}. {remedy}")
 
     def _arrays(self, key: str) -> PyTree:
         if key in self._found:
             return self._found[key]
         if (value := _look_up(self._source, self._spelling(key))) is None:
-            raise self.missing(key, "Add or rename it, or use the importer for this format.")
+            raise self.missing_key_error(
+                key, "Add or rename it, or use the importer for this format."
+            )
         arrays = _as_arrays(self.name(key), value)
         if self._copy:
             arrays = jax.tree.map(lambda leaf: np.asarray(leaf).copy(), arrays)
@@ -121,8 +136,25 @@ class Fields:
             return key
         present = [name for name in (key, *_SYNONYMS[key]) if name in self._source]
         if len(present) > 1:
-            raise ValueError(f"{self.title} has the keys {present}, which mean the same. Keep one.")
+            raise ValueError(
+                f"{self.source_name} has the keys {present}, which mean the same. Keep one."
+            )
         return present[0] if present else key
+
+
+def row_shapes(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: list(leaf.shape[1:]), tree)
+
+
+def check_row_shapes(fields: Fields, steps: Step, expected: dict[str, PyTree]) -> None:
+    """All parts go into one state, so they must match the first, whose shapes fill `expected`."""
+    for key, field in _STEP_FIELDS.items():
+        shapes = row_shapes(getattr(steps, field))
+        if fields.num_rows and shapes != expected.setdefault(key, shapes):
+            raise ValueError(
+                f"{fields.name(key)} has rows of shape {shapes}, but earlier episodes have "
+                f"{expected[key]}. They must be the same."
+            )
 
 
 def extra_keys(extras: Iterable[str]) -> tuple[str, ...]:

@@ -21,12 +21,17 @@ def from_minari(
     Args:
         dataset: A `MinariDataset`, which may be filtered, or the id of a downloaded one.
         extras: Further keys to keep, such as `"infos/qpos"`. They become a dict in `Step.extras`.
-        options: `spare_capacity`, and those of `init`. See `jaxreplay.datasets`.
+        **options: `spare_capacity`, the number of online transitions that fit before an imported
+            one is evicted (0 by default); and `num_envs`, `priority`, `mean_episode_length`,
+            `sharding` and `device`, as for `jaxreplay.init`. Each env gets whole episodes.
 
     Returns:
         A state that holds the episodes, each of them closed.
 
-    >>> state = from_minari("D4RL/door/human-v2", extras=["infos/success"])  # doctest: +SKIP
+    Examples:
+        After `minari download D4RL/door/human-v2`:
+
+        >>> state = from_minari("D4RL/door/human-v2", extras=["infos/success"])  # doctest: +SKIP
     """
     minari = require("minari", "minari")
     dataset = minari.load_dataset(dataset) if isinstance(dataset, str) else dataset

@@ -5,13 +5,15 @@ from typing import Unpack
 
 import numpy as np
 
-from jaxreplay._src.datasets.fields import Fields, extra_keys
+from jaxreplay._src.base.pytrees import PyTree
+from jaxreplay._src.datasets.fields import Fields, check_row_shapes, extra_keys
 from jaxreplay._src.datasets.filling import StateOptions, fill_rows
-from jaxreplay._src.datasets.jumps import find_resets, jumps_and_repeats, refuse_jumps
-from jaxreplay._src.datasets.layouts import stated_terminations
+from jaxreplay._src.datasets.jumps import jumps_and_repeats, refuse_jumps
 from jaxreplay._src.datasets.markers import marked_rows, refuse_other_ends
+from jaxreplay._src.datasets.resets import Part, without_reset_observations
 from jaxreplay._src.datasets.rows import Rows
 from jaxreplay._src.datasets.sources import Source, open_sources
+from jaxreplay._src.datasets.terminations import terminations_by_key
 from jaxreplay._src.episodes.state import State
 from jaxreplay._src.files.npz import open_npz
 from jaxreplay._src.inputs.step import Step
@@ -33,24 +35,31 @@ def from_ogbench(
         data: An npz file, or a regular or compact dict from `ogbench.make_env_and_datasets`, or a
             list of these.
         extras: Further keys to keep, such as `"qpos"`. They become a dict in `Step.extras`.
-        trust_final_observations: As for `from_d4rl`.
-        options: `spare_capacity`, and those of `init`. See `jaxreplay.datasets`.
+        trust_final_observations: Keeps an episode's final observation even if the next episode
+            starts with it, which otherwise is taken as a sign that it came from a reset.
+        **options: `spare_capacity`, the number of online transitions that fit before an imported
+            one is evicted (0 by default); and `num_envs`, `priority`, `mean_episode_length`,
+            `sharding` and `device`, as for `jaxreplay.init`. Each env gets whole episodes.
 
     Returns:
         A state that holds the trajectories, each of them closed.
 
-    >>> import jaxreplay as jrp
-    >>> data = {"observations": [0, 1, 2], "actions": [1, 0, 0], "terminals": [0, 0, 1]}
-    >>> int(jrp.size(from_ogbench(data)))
-    2
+    Examples:
+        >>> import jaxreplay as jrp
+        >>> data = {"observations": [0, 1, 2], "actions": [1, 0, 0], "terminals": [0, 0, 1]}
+        >>> int(jrp.size(from_ogbench(data)))
+        2
     """
-    keys = extra_keys(extras)
+    keys, shapes = extra_keys(extras), dict[str, PyTree]()
     with open_sources(data, open_npz) as sources:
-        parts = {i: _rows(fields, keys, trust_final_observations) for i, fields in sources.items()}
-        return fill_rows(parts, options, any(fields.from_file for fields in sources.values()))
+        parts = {i: _part(fields, keys) for i, fields in sources.items()}
+        for i, fields in sources.items():
+            check_row_shapes(fields, parts[i].rows.steps, shapes)
+        rows = without_reset_observations("data", parts, trust=trust_final_observations)
+        return fill_rows(rows, options, any(fields.from_file for fields in sources.values()))
 
 
-def _rows(fields: Fields, extras: tuple[str, ...], trust: bool) -> Rows:
+def _part(fields: Fields, extras: tuple[str, ...]) -> Part:
     if "timeouts" in fields:
         raise ValueError(
             f"{fields.name('timeouts')} is no key of OGBench, whose 'terminals' are not "
@@ -61,14 +70,15 @@ def _rows(fields: Fields, extras: tuple[str, ...], trust: bool) -> Rows:
             f"{fields.name('rewards')} comes without 'masks', unlike in OGBench. Use from_d4rl if "
             "'terminals' marks terminations, or else add 'masks' of ones."
         )
+    # A compact dict keeps each final observation in a row of its own, where 'valids' is 0.
     terminals, is_compact = fields.flags("terminals"), "valids" in fields
     is_last = ~fields.flags("valids") if is_compact else terminals.copy()
     is_last[-1:] = True
     next_obs = None if is_compact else fields.next_observations()
-    no_successor = is_last & (next_obs is None)
-    bootstraps = fields.flags("masks") if "masks" in fields else np.ones(fields.rows, bool)
-    terminated = ~bootstraps & ~no_successor
-    for key, flags in stated_terminations(fields, ("termination", "terminateds")).items():
+    lacks_next_obs = is_last & (next_obs is None)
+    bootstraps = fields.flags("masks") if "masks" in fields else np.ones(fields.num_rows, bool)
+    terminated = ~bootstraps & ~lacks_next_obs
+    for key, flags in terminations_by_key(fields, ("termination", "terminateds")).items():
         if (rows := np.flatnonzero(flags == bootstraps)).size:
             raise ValueError(
                 f"{fields.name(key)} and 'masks' disagree on whether row {rows[0]} terminates. "
@@ -87,7 +97,6 @@ def _rows(fields: Fields, extras: tuple[str, ...], trust: bool) -> Rows:
     )
     jumps, repeats = jumps_and_repeats(fields, steps)
     refuse_jumps(fields, jumps, "Set 'terminals' on each trajectory's last row.")
-    if not trust:
-        # A trajectory goes on after a success, so only its last row can precede a reset.
-        no_successor |= find_resets(fields.title, repeats, terminated & is_last, steps.truncated)
-    return Rows.of(steps, no_successor, final=terminals)
+    part_rows = Rows.of(steps, lacks_next_obs, observation_only=terminals)
+    # A trajectory goes on after a success, so only its last row can precede a reset.
+    return Part(part_rows, repeats, terminated & terminals, steps.truncated & terminals)

@@ -8,7 +8,8 @@ from typing import Any
 from jaxreplay._src.base.arguments import check_type
 from jaxreplay._src.base.optional import require
 from jaxreplay._src.datasets.fields import Fields
-from jaxreplay._src.files.npz import Path
+from jaxreplay._src.datasets.rows import PartNumber
+from jaxreplay._src.files.npz import Path, local_file
 
 Source = Mapping[str, Any] | Path
 
@@ -16,9 +17,9 @@ Source = Mapping[str, Any] | Path
 @contextmanager
 def open_sources(
     data: Source | Sequence[Source], open_file: Callable[[Path], AbstractContextManager[Any]]
-) -> Iterator[dict[int | None, Fields]]:
-    """The sources by their place in the list, which is None without a list."""
-    sources: dict[int | None, Any] = (
+) -> Iterator[dict[PartNumber, Fields]]:
+    """The arrays of each part. Files stay open until the context ends."""
+    sources: dict[PartNumber, Any] = (
         dict(enumerate(data)) if isinstance(data, list | tuple) else {None: data}
     )
     with ExitStack() as files:
@@ -33,8 +34,9 @@ def open_sources(
 
 
 def open_hdf5(path: Path) -> Any:
+    file = local_file(path)
     try:
-        return require("h5py", "datasets").File(os.path.expanduser(path), "r")
+        return require("h5py", "datasets").File(file, "r")
     except OSError as error:
         raise type(error)(
             f"{path} must be a whole HDF5 file; for an npz, pass numpy.load(path). h5py: {error}"
