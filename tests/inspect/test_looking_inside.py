@@ -98,11 +98,32 @@ def test_the_ring_and_its_priorities():
     assert ax.collections[0].get_segments()[0][0, 0] == 2
 
     state = jrp.update_priorities(state, jrp.locate(state, [0, 1, 2, 3]), [0, 1, 2, 5])
-    image = plots.priorities(state, Figure().subplots()).images[0]
-    assert image.get_array().tolist() == [[0.25, 0.625, None, 0.125]]
+    mean, band = plots.priorities(state, Figure().subplots()).patches
+    assert mean.get_data().values.tolist() == [2.5, 1, 0.5, 0]
+    assert band.get_data().edges.tolist() == [0, 1, 2, 3, 4]
 
     _, lengths = plots.episodes(state, Figure().subplots(2))
     assert [line.get_ydata().tolist() for line in lengths.lines] == [[], [2], [1]]
+
+
+def test_an_episode_keeps_its_colour_as_the_ring_turns():
+    state, ax = filled([scalar_step(0)], 4, priority=jrp.Priority(1, 0)), Figure().subplots()
+    ends, colours = (2, 3, 9, 11), {}
+    for t in range(1, 14):
+        state = jrp.add(state, scalar_step(t, truncated=t in ends))
+        image = plots.ring(state, ax).images[-1]
+        for step in range(max(t - 3, 0), t + 1):
+            colour = image.to_rgba(image.get_array())[0, step % 4].tolist()
+            assert colours.setdefault(np.searchsorted(ends, step), colour) == colour
+    for a, b in itertools.pairwise(colours.values()):
+        assert np.abs(np.subtract(a, b)).max() > 0.2
+
+
+def test_a_sample_of_equal_priorities_is_as_likely_as_a_uniform_draw(monkeypatch):
+    monkeypatch.setattr("jaxreplay._src.inspect.plots.chances._MAX_TRANSITIONS", 2)
+    state = filled([scalar_step(t) for t in range(6)], 4, priority=jrp.Priority(1, 0))
+    mean, _ = plots.priorities(state, Figure().subplots()).patches
+    np.testing.assert_array_equal(mean.get_data().values, [1, np.nan, 1])
 
 
 def test_goals_and_frames():
