@@ -41,7 +41,8 @@ def test_code_blocks_run_and_their_assertions_hold(blocks, tmp_path, monkeypatch
     names, needed = {"__name__": "__main__"}, libraries(blocks[-1])
     with warnings.catch_warnings(action="ignore" if needed else None):
         for library in needed:
-            pytest.importorskip(library)
+            # flax can import on a JAX where its nnx does not.
+            pytest.importorskip({"flax": "flax.nnx"}.get(library, library), exc_type=ImportError)
         for block in blocks:
             exec(compile(block, "docs", "exec"), names)
 

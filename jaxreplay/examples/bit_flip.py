@@ -24,6 +24,7 @@ BATCH_SIZE = 128
 HIDDEN = 256
 EXPLORATION = 0.2
 GAMMA = 0.98
+VIEW = jrp.Transitions(gamma=GAMMA)
 ROUNDS_PER_REPORT = 25
 REPORTS_PER_BIT = 4  # training stops after this many, solved or not
 TEST_EPISODES = 1024
@@ -100,14 +101,12 @@ def learn(network: Network, batch: jrp.TransitionBatch) -> tuple[Network, None]:
 
 @functools.partial(jax.jit, static_argnames=("bits", "hindsight"), donate_argnames="training")
 def train(training: Training, key: Array, bits: int, hindsight: bool) -> Training:
+    new_goals = jrp.Hindsight(reward, reached) if hindsight else None
+
     def one_round(training: Training, key: Array) -> tuple[Training, None]:
-        play_key, sample_key, goal_key = jax.random.split(key, 3)
+        play_key, sample_key = jax.random.split(key)
         buffer = collect(training.buffer, training.network.params, play_key, bits)
-        batches = jrp.sample(
-            buffer, sample_key, (UPDATES, BATCH_SIZE), jrp.Transitions(gamma=GAMMA)
-        )
-        if hindsight:
-            batches = jrp.relabel(buffer, goal_key, batches, jrp.Hindsight(reward, reached))
+        batches = jrp.sample(buffer, sample_key, (UPDATES, BATCH_SIZE), VIEW, hindsight=new_goals)
         network, _ = jax.lax.scan(learn, training.network, batches)
         return Training(network.move_target(0.05), buffer), None
 

@@ -22,7 +22,7 @@ def test_each_step_is_read_once_in_order_or_counted_as_missed():
         for state, model in random_history(seed, 18, 3, lengths=(1, 3, 23)):
             if rng.random() < 0.3:
                 continue
-            steps, mask, bookmark, missed = jax.device_get(jrp.since(state, bookmark, 4))
+            steps, mask, bookmark, missed = new = jax.device_get(jrp.since(state, bookmark, 4))
             unread = unread or list(model.oldest)
             for env, stream in enumerate(model.streams):
                 first = max(unread[env], model.oldest[env])
@@ -31,6 +31,10 @@ def test_each_step_is_read_once_in_order_or_counted_as_missed():
                 assert mask[:, env].tolist() == [t < len(expected) for t in range(4)]
                 assert [at(steps, t, env) for t in range(len(expected))] == expected
                 unread[env] = first + len(expected)
+                assert new.index.serial[mask[:, env], env].tolist() == [
+                    *range(first + 1, unread[env] + 1)
+                ]
+                assert new.unread[env] == len(stream) - unread[env]
 
 
 def test_feeding_one_buffer_from_another_gives_the_same_episodes():
@@ -69,6 +73,9 @@ def test_a_foreign_bookmark_is_refused():
     short, long = (filled([scalar_step(t) for t in range(n)], 4) for n in (1, 3))
     with pytest.raises(ValueError, match="has not written"):
         jrp.since(short, jrp.locate(long, -1), 2)
+    state, _ = list(random_history(0, 18, 3))[-1]
+    with pytest.raises(ValueError, match="out of order"):
+        jrp.since(state, jrp.locate(state, 0, [1, 0, 2]), 4)
     with pytest.raises(ValueError, match=r"one entry per env, shape \(\)"):
         jrp.since(short, jrp.locate(short, np.arange(2)), 2)
 

@@ -275,7 +275,7 @@ def test_without_any_mass_traced_rows_are_invalid():
         (lambda s: jrp.sample(s, KEY, 1, jrp.Sequences(2, "cross", 2)), r"Priority\(view="),
         (lambda s: jrp.sample(s, KEY, 1, jrp.Episodes(2)), r"Priority\(view="),
         (lambda s: jrp.can_sample(s, 1, jrp.Episodes(2)), r"Priority\(view=.*can_sample"),
-        (lambda s: jrp.add(s, scalar_step(), errors=[1], donate=True), r"shape of mask, \(\)"),
+        (lambda s: jrp.add(s, scalar_step(), errors=[1], donate=True), r"mask, \(\)"),
         (lambda s: jrp.sample(s, KEY, 1, newest=0), "newest must be at least 1"),
         (lambda s: jrp.sample(s, KEY, 1, newest=0.5), "newest must hold integers"),
         (lambda s: jrp.sample(s, KEY, 1, beta=-1), "beta must be between"),

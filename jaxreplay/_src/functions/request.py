@@ -145,7 +145,11 @@ def shortage(state: State, request: Request) -> ValueError:
         return ValueError(
             f"All {total} eligible transition(s) have priority 0. Use an epsilon above 0."
         )
-    remedy = "Add steps first" if request.newest is None else "Add steps or raise newest"
+    remedy = (
+        "Add steps first"
+        if request.newest is None
+        else "Raise newest, or add steps if the buffer holds fewer"
+    )
     return ValueError(
         f"This draw needs {needed} transition(s), but {cause}. {remedy}; can_sample says when "
         "there are enough."

@@ -30,7 +30,9 @@ class NewSteps:
         mask: Which of them were read. The others hold zeros.
         bookmark: Names each env's last step that has been read, for the next call.
         missed: How many steps of each env were evicted before they were read. Under `jit`, it is
-            -1 for a bookmark that lies ahead of the buffer.
+            -1 for a bookmark that lies ahead of the buffer or names another env.
+        index: The index of each step, in the shape of `mask`.
+        unread: How many held steps of each env lie after the new bookmark.
         closed: Whether the episode of the given bookmark has ended, or has lost steps. A buffer
             that is fed these steps notices that by itself, unless `end_episode` ended an episode
             whose observations ran on. `end_episode(other, closed)` before `extend` covers that.
@@ -47,6 +49,8 @@ class NewSteps:
     mask: Array
     bookmark: Index
     missed: Array
+    index: Index
+    unread: Array
     closed: Array
 
     def __iter__(self) -> Iterator[Any]:
@@ -86,8 +90,9 @@ def since(state: State, bookmark: Index | None, length: int) -> NewSteps:
     new = _since(state, bookmark, length=positive_int("length", length))
     if bookmark is not None and is_concrete(new.missed) and (new.missed < 0).any():
         raise ValueError(
-            "bookmark names a step that this buffer has not written. It belongs to another buffer, "
-            "or to a later state of this one. Pass None to start at the oldest held step."
+            "bookmark names a step that its env has not written. It belongs to another buffer or "
+            "to a later state of this one, or its envs are out of order. Pass None to start at "
+            "the oldest held step."
         )
     return new
 
@@ -103,14 +108,15 @@ def _since(state: State, bookmark: Index | None, length: int) -> NewSteps:
     new = state.shards.read(in_all_envs, state, axis=1, split=(bookmark,))
     if state.num_envs is None:
         new = jax.tree.map(lambda leaf: leaf[:, 0], new)
-    per_env = jax.tree.map(lambda leaf: leaf[0], (new.bookmark, new.missed, new.closed))
-    return NewSteps(new.steps, new.mask, *per_env)
+    per_env = {name: getattr(new, name) for name in ("bookmark", "missed", "unread", "closed")}
+    return NewSteps(**vars(new) | jax.tree.map(lambda leaf: leaf[0], per_env))
 
 
 def _in_all_envs(state: State, bookmark: Index | None, length: int) -> NewSteps:
     cursor = jax.tree.map(lambda leaf: leaf[None], state.cursor)
     time, env = jnp.indices((length, state.envs), jnp.int32)
-    newer = cursor.size if bookmark is None else _steps_after(bookmark, cursor)
+    own_env = env[:1] + state.first_env
+    newer = cursor.size if bookmark is None else _steps_after(bookmark, own_env, cursor)
     held = jnp.clip(newer, 0, cursor.size)
     position = Position.of(state, env, held - 1 - time, time < held)
 
@@ -119,23 +125,25 @@ def _in_all_envs(state: State, bookmark: Index | None, length: int) -> NewSteps:
         return reader.item() if state.holds_items else reader.step(), reader.elapsed == 0
 
     steps, is_first = map_rows(read, position.shape, position)
-    serial = cursor.serial - jnp.maximum(held - length, 0).astype(jnp.uint32)
-    last_read = Index(env[:1] + state.first_env, serial, cursor.era_of(serial))
+    unread = jnp.maximum(held - length, 0)
+    serial = cursor.serial - unread.astype(jnp.uint32)
+    last_read = Index(own_env, serial, cursor.era_of(serial))
     closed = (newer > held) | jnp.where(held > 0, is_first[:1], cursor.open_length == 0)
     if bookmark is None:
         closed = jnp.ones_like(closed)
     else:
         last_read = select(newer < 0, bookmark, last_read)
-    return NewSteps(
-        zero_unless(position.valid, steps), position.valid, last_read, newer - held, closed
-    )
+    steps, index = zero_unless(position.valid, steps), position.index(state)
+    return NewSteps(steps, position.valid, last_read, newer - held, index, unread, closed)
 
 
-def _steps_after(bookmark: Index, cursor: Cursor) -> Array:
-    """How many steps each env has written after `bookmark`; -1 if that lies in the future.
+def _steps_after(bookmark: Index, env: Array, cursor: Cursor) -> Array:
+    """How many steps each `env` has written after `bookmark`; -1 if it has not written that one.
 
     Step counts have 64 bits, as an era and a serial. Their difference is capped to fit int32.
     """
     low = jnp.minimum(cursor.serial - bookmark.serial, _MAX_COUNT).astype(jnp.int32)
     high = (cursor.era_of(bookmark.serial) - bookmark.era).astype(jnp.int32)
-    return jnp.where(high == 0, low, jnp.where(high > 0, _MAX_COUNT, -1))
+    # An index that names nothing stands before the first step of any env.
+    is_own = (bookmark.env == env) | (bookmark.serial | bookmark.era == 0)
+    return jnp.where(is_own & (high >= 0), jnp.where(high == 0, low, _MAX_COUNT), -1)
