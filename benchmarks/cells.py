@@ -40,5 +40,5 @@ CELLS = {
     "sharded": Workload("sharded"),
 }
 
-# With the named workloads, these reach every path of the harness.
-TINY = ("returns to go*", "vmap over 16 buffers", "pure calls from Python, prioritized", "sharded")
+# The interfaces that the named workloads lack.
+TINY = ("vmap over 16 buffers", "pure calls from Python, prioritized", "sharded")

@@ -36,7 +36,7 @@ def _work(interface: Any, **settings: Any) -> Workload:
 
 ALGORITHMS = {
     # google-deepmind/mujoco_playground: config/dm_control_suite_params.py, on CheetahRun.
-    "brax's SAC": Algorithm(_work("scan", envs=128, capacity=2**21, batch_size=8 * 512), 2**22),
+    "brax's SAC": Algorithm(_work("scan", envs=128, capacity=2**22, batch_size=8 * 512), 2**22),
     # younggyoseo/FastTD3: fast_td3/hyperparams.py, on CheetahRun.
     "FastTD3": Algorithm(
         _work(

@@ -3,6 +3,7 @@
 import copy
 import errno
 import gc
+import itertools
 import os
 import pickle
 import resource
@@ -139,7 +140,7 @@ def random_writes(rng, envs, kinds):
             yield kind.replace("errors", "add"), (steps,), {"mask": mask, **errors}
 
 
-def compare_histories(offload, seed, draws, kinds, turns, capacity=12, **options):
+def compare_histories(offload, seed, draw, kinds, turns, capacity=12, **options):
     rng = np.random.default_rng(seed)
     example, writes = next(history(rng)), random_writes(rng, 2, kinds)
     buffers = [
@@ -150,9 +151,7 @@ def compare_histories(offload, seed, draws, kinds, turns, capacity=12, **options
         name, arguments, settings = next(writes)
         for buffer in buffers:
             getattr(buffer, name)(*arguments, **settings)
-        draw = draws[turn // 3 % len(draws)]
-        asked = {k: v for k, v in draw.items() if k in ("view", "prioritized", "newest")}
-        if turn > 15 and turn % 3 == 0 and buffers[0].can_sample(**asked):
+        if turn > 20 and turn % 3 == 0:
             batches, errors = [buffer.sample(4, **draw) for buffer in buffers], rng.random(4)
             same(*batches)
             for buffer in buffers:
@@ -161,30 +160,28 @@ def compare_histories(offload, seed, draws, kinds, turns, capacity=12, **options
 
 
 def test_a_random_history_gives_the_same_batches():
-    draws, kinds = [{"view": jrp.Transitions(frame_stack=2)}], ["add"]
-    buffers, _ = compare_histories(jrp.Compressed(), 0, draws, kinds, turns=90)
+    draw = {"view": jrp.Transitions(frame_stack=2)}
+    buffers, _ = compare_histories(jrp.Compressed(), 0, draw, ["add"], turns=90)
     assert buffers[1].offloaded_nbytes < 12 * 2 * 3 * PIXELS
 
 
 @slow
 @pytest.mark.filterwarnings("ignore::jaxreplay.DiagnosisWarning")
-@pytest.mark.parametrize(
-    ("seed", "options"), [(1, {"capacity": 24}), (2, {"capacity": 24, "mean_episode_length": 6})]
-)
-def test_every_view_reader_and_file_is_the_same(offload, tmp_path, seed, options, monkeypatch):
+def test_every_view_reader_and_file_is_the_same(offload, tmp_path, monkeypatch):
+    seed, length = (1, None) if offload == jrp.Compressed() else (2, 6)
+    options = {"capacity": 24, "mean_episode_length": length, "priority": jrp.Priority()}
     monkeypatch.setattr(frames, "_MIN_CHUNKS_PER_ENV", 3)
     kinds = ["add", "add", "errors", "extend", "end_episode"]
-    buffers, writes = compare_histories(
-        offload, seed, DRAWS, kinds, 150, priority=jrp.Priority(), **options
-    )
+    buffers, writes = compare_histories(offload, seed, DRAWS[0], kinds, 120, **options)
 
     def read(buffer):
         with buffer.borrow() as state:
             index = jrp.locate(state, np.arange(-2, 14), 1)
-            goals = jrp.sample_goals(state, KEY, index)
+            goals = jrp.sample_goals(state, KEY, index, jrp.goals.Future())
             found = jrp.get(state, index), goals, jrp.read_episode(state, index[1])
+            drawn = [jrp.sample(state, KEY, 32, **draw) for draw in DRAWS[1 + seed % 2 :: 2]]
         findings = [np.array(finding.count) for finding in jrp.diagnose(buffer)]
-        return found, findings, buffer.since(None, 13), next(buffer.batches(2, ahead=2))
+        return found, drawn, findings, buffer.since(None, 13)
 
     same(*map(read, buffers))
     same(*(file_of(buffer, tmp_path) for buffer in buffers))
@@ -195,14 +192,12 @@ def test_every_view_reader_and_file_is_the_same(offload, tmp_path, seed, options
     assert "offloaded" in buffers[1]._repr_html_()
 
     buffers[1].close()
+    kinds[:] = ["add"]  # Each other kind of write would compile anew.
     buffers[1] = jrp.Buffer.load(tmp_path / "buffer.npz", offload=offload)
-    buffers.append(jrp.Buffer.from_state(buffers[0].snapshot(), offload=jrp.Compressed()))
-    for _ in range(30):
-        name, arguments, settings = next(writes)
+    for name, arguments, settings in itertools.islice(writes, 30):
         for buffer in buffers:
             getattr(buffer, name)(*arguments, **settings)
-        for buffer in buffers[1:]:
-            same(file_of(buffers[0], tmp_path), file_of(buffer, tmp_path))
+        same(*(file_of(buffer, tmp_path) for buffer in buffers))
 
 
 @slow

@@ -385,7 +385,9 @@ class Buffer(Generic[DefaultBatch]):
             The steps, their mask, the next bookmark, and how many were evicted unread.
         """
         with self._keeper.reading() as state:
-            return since(state, bookmark, length)
+            new = since(state, bookmark, length)
+            # An accelerator could otherwise ask for offloaded frames after `close`.
+            return jax.block_until_ready(new) if state.offload else new
 
     @overload
     def sample(
