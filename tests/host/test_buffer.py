@@ -318,7 +318,7 @@ def test_it_is_shown_and_inspected_as_its_state_is():
     assert jrp.episode_table(buffer)["length"].tolist() == [4]
     assert jrp.read_episode(buffer, buffer.sample(()).index).obs.tolist() == [0, 1, 2, 3]
     assert plots.ring(buffer).images[0].get_array().count() == 4
-    assert plots.priorities(buffer).images[0].get_array().count() == 4
+    assert plots.priorities(buffer).patches[0].get_data().values.tolist() == [1] * 4
     plt.close("all")
 
 

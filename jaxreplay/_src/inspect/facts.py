@@ -40,7 +40,8 @@ def counts_of(state: State) -> Counts | str:
         return "donated"
     if state.offload and state.offload.is_closed:
         return "closed"
-    if state.cursor.size.shape[-1:] != (state.num_envs or 1,):
+    # Filtering by dtype, as equinox does, leaves None in place of the counts.
+    if np.shape(state.cursor.size)[-1:] != (state.num_envs or 1,):
         return "abstract"
     # This shows a state that a jitted function has closed over, but JAX refuses it under a mesh.
     eagerly = (
