@@ -220,7 +220,9 @@ def is_same(a: Any, b: Any) -> bool:
 def sameness_cell(steps: jrp.Step, tiny: bool) -> str:
     """Compares prioritized batches under image goals with those of a plain buffer."""
     goal = np.broadcast_to(steps.obs[0], steps.obs.shape)
-    obs, next_obs = ({"achieved_goal": x, "desired_goal": goal} for x in (steps.obs, steps.next_obs))
+    obs, next_obs = (
+        {"achieved_goal": x, "desired_goal": goal} for x in (steps.obs, steps.next_obs)
+    )
     steps = steps.replace(obs=obs, next_obs=next_obs)
     hindsight = jrp.Hindsight(lambda achieved, goal, _: (achieved == goal).mean())
     draws: list[dict[str, Any]] = [

@@ -75,7 +75,7 @@ class Workload:
     """Peers do only their plain add and sample, for features that they lack."""
 
     @property
-    def for_peers(self) -> "Workload":
+    def for_peers(self) -> Workload:
         if not self.plain_peers:
             return self
         return Workload(self.interface, self.envs, self.capacity, self.batch_size, self.obs)
@@ -100,7 +100,7 @@ class Workload:
         """The part of any library's batch that the learner takes."""
         return Fields(**{name: getattr(batch, name) for name in self.used_names})
 
-    def tiny(self) -> "Workload":
+    def tiny(self) -> Workload:
         """The same features, at a size that only shows that they run."""
         envs, view = min(self.envs, 2), self.view
         if isinstance(view, jrp.Sequences):

@@ -26,7 +26,7 @@ class Network(NamedTuple):
     optimizer_state: Any
 
     @classmethod
-    def init(cls, key: Array, *sizes: int) -> "Network":
+    def init(cls, key: Array, *sizes: int) -> Network:
         weights = jax.nn.initializers.lecun_normal()
         keys = jax.random.split(key, len(sizes) - 1)
         params = [
@@ -35,12 +35,12 @@ class Network(NamedTuple):
         ]
         return cls(params, jax.tree.map(jnp.copy, params), optimizer.init(params))
 
-    def descend(self, loss: Callable[[Params], Array]) -> "Network":
+    def descend(self, loss: Callable[[Params], Array]) -> Network:
         updates, state = optimizer.update(jax.grad(loss)(self.params), self.optimizer_state)
         params = optax.apply_updates(self.params, updates)
         return self._replace(params=params, optimizer_state=state)
 
-    def move_target(self, rate: float) -> "Network":
+    def move_target(self, rate: float) -> Network:
         return self._replace(
             target_params=optax.incremental_update(self.params, self.target_params, rate)
         )

@@ -11,13 +11,13 @@ from jax import Array
 from jaxreplay._src.adapters.gymnax import GYMNAX_REMEDY
 from jaxreplay._src.base.arguments import positive_int
 from jaxreplay._src.base.pytrees import PyTree, select
-from jaxreplay._src.episodes.state import StateT
+from jaxreplay._src.episodes.state import State
 from jaxreplay._src.functions.calls import check_state
 from jaxreplay._src.functions.write import add, end_episode, extend
 from jaxreplay._src.inputs.step import Step
 
 
-def add_brax(
+def add_brax[StateT: State](
     state: StateT,
     obs: PyTree,
     action: PyTree,
@@ -59,7 +59,7 @@ def add_brax(
     return end_episode(add(state, step, mask=~lost, donate=donate), lost, donate=donate)
 
 
-def extend_brax(
+def extend_brax[StateT: State](
     state: StateT,
     obs: PyTree,
     actions: PyTree,

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any, TypeAlias, get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxreplay._src.base.pytrees import is_concrete
 
-Scalar: TypeAlias = float | np.number[Any] | np.ndarray[Any, Any] | jax.Array
+type Scalar = float | np.number[Any] | np.ndarray[Any, Any] | jax.Array
 """One number, which may be traced."""
-Numbers: TypeAlias = Scalar | np.bool_ | list[Any] | tuple[Any, ...] | range
+type Numbers = Scalar | np.bool_ | list[Any] | tuple[Any, ...] | range
 """A number, an array, or nested lists that stand for one."""
 
 

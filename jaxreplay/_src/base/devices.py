@@ -1,17 +1,15 @@
 """Keeps a state on the device that it was made on, and brings its inputs there."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxreplay._src.base.pytrees import PyTree, is_concrete
 
-T = TypeVar("T")
 
-
-def created_on(device: Any, sharding: Any, create: Callable[[], T]) -> T:
+def created_on[T](device: Any, sharding: Any, create: Callable[[], T]) -> T:
     """`create()`, committed to `device`, or to the one that `jax.default_device` has chosen."""
     if device is not None and sharding is not None:
         raise ValueError("Pass device or sharding, not both. A sharding names its own devices.")
@@ -44,7 +42,7 @@ def placement_of(state: Any) -> tuple[Any, Any]:
     return next(iter(home.device_set)) if home and is_on_one else None, state.sharding
 
 
-def brought_to(home: Sharding, inputs: T) -> T:
+def brought_to[T](home: Sharding, inputs: T) -> T:
     """`inputs`, with each array that lives on other devices copied to all of `home`'s."""
     devices = home.device_set
 

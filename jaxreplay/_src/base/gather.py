@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay._src.base.bits import as_bits
-from jaxreplay._src.base.jax_0_10 import computed_once
+from jaxreplay._src.base.compiler import computed_once
 
 _NO_ENTRY = np.uint32(2**32 - 1)
 _MANY_WRITES = 1024

@@ -3,11 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, runtime_checkable
-
-P = ParamSpec("P")
-LentT = TypeVar("LentT")
-T = TypeVar("T")
+from typing import Any, Concatenate, Protocol, runtime_checkable
 
 
 @runtime_checkable
@@ -15,7 +11,7 @@ class Lender(Protocol):
     def borrow(self) -> AbstractContextManager[Any]: ...
 
 
-def takes_buffer(
+def takes_buffer[T, LentT, **P](
     function: Callable[Concatenate[LentT, P], T],
 ) -> Callable[Concatenate[LentT | Lender, P], T]:
     @functools.wraps(function)

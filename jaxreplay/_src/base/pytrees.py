@@ -3,15 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import GetAttrKey
 
-PyTree: TypeAlias = Any
-T = TypeVar("T")
+type PyTree = Any
 
 
 def static(**options: Any) -> Any:
@@ -47,7 +46,7 @@ class Replaceable:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, saved_as, dataclasses.field))
-def record(cls: type[T]) -> type[T]:
+def record[T](cls: type[T]) -> type[T]:
     """Makes a class a frozen dataclass and a pytree."""
     frozen: Any = dataclasses.dataclass(frozen=True)(cls)
     if any("saved_as" in field.metadata for field in dataclasses.fields(frozen)):
@@ -56,7 +55,7 @@ def record(cls: type[T]) -> type[T]:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
-def settings(cls: type[T]) -> type[T]:
+def settings[T](cls: type[T]) -> type[T]:
     """Makes a view or goal strategy a frozen dataclass and a pytree.
 
     Its `__post_init__` runs only when a user constructs it, and not when `jax.tree.map` or `vmap`
@@ -114,19 +113,19 @@ def along_leading_axes(values: Array, leaf: Array) -> Array:
     return jnp.expand_dims(values, range(values.ndim, leaf.ndim))
 
 
-def select(condition: Array, chosen: T, otherwise: T) -> T:
+def select[T](condition: Array, chosen: T, otherwise: T) -> T:
     """`jnp.where` over two trees, with `condition` along their leading axes."""
     return jax.tree.map(
         lambda a, b: jnp.where(along_leading_axes(condition, a), a, b), chosen, otherwise
     )
 
 
-def zero_unless(condition: Array, tree: T) -> T:
+def zero_unless[T](condition: Array, tree: T) -> T:
     """`tree` with zeros where `condition`, along its leading axes, is false."""
     return select(condition, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
-def varying_with(inputs: PyTree, carry: T) -> T:
+def varying_with[T](inputs: PyTree, carry: T) -> T:
     """`carry` with the same values, typed as differing between devices wherever `inputs` do.
 
     Inside a user's `shard_map`, a loop's carry must have that type from the start. Selecting by a
@@ -152,7 +151,7 @@ def is_concrete(tree: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def map_rows(function: Callable[..., T], shape: tuple[int, ...], *arguments: PyTree) -> T:
+def map_rows[T](function: Callable[..., T], shape: tuple[int, ...], *arguments: PyTree) -> T:
     """`vmap` over all the leading axes `shape` at once."""
     flat = jax.tree.map(lambda x: x.reshape(math.prod(shape), *x.shape[len(shape) :]), arguments)
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), jax.vmap(function)(*flat))

@@ -40,7 +40,7 @@ class Layout:
     offload: Offload | None = None
 
     @classmethod
-    def of(cls, state: State) -> "Layout":
+    def of(cls, state: State) -> Layout:
         sizes = state.capacity_per_env, state.observations_per_env, state.mean_episode_length
         starts = state.priorities.starts if state.priorities else None
         return cls(state.schema, *sizes, starts, state.shards, state.offload)
@@ -53,7 +53,7 @@ class Layout:
         mean_episode_length: float | None,
         starts: Starts | None,
         shards: Shards,
-    ) -> "Layout":
+    ) -> Layout:
         """With room for `capacity` transitions in episodes of that length, or by default of any."""
         envs = schema.num_envs or 1
         steps = -(-positive_int("capacity", capacity) // envs)
@@ -70,7 +70,7 @@ class Layout:
         # An episode has one observation more than it has steps.
         return cls(schema, steps, steps + episodes, mean_episode_length, starts, shards)
 
-    def with_capacity(self, capacity: int) -> "Layout":
+    def with_capacity(self, capacity: int) -> Layout:
         planned = self.planned(
             self.schema, capacity, self.mean_episode_length, self.starts, self.shards
         )

@@ -37,7 +37,7 @@ class Blocks(NamedTuple):
     blocks: Iterable[np.ndarray]
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Blocks":
+    def of(cls, array: np.ndarray) -> Blocks:
         return cls(array.shape, array.dtype, [array])
 
 

@@ -60,7 +60,7 @@ class Rows:
         steps: Step,
         lacks_next_obs: np.ndarray | None = None,
         observation_only: np.ndarray | bool = False,
-    ) -> "Rows":
+    ) -> Rows:
         """Closes the last episode, and moves each truncation off a row that will be skipped.
 
         By default, every episode's last row lacks its next observation if `next_obs` is None.
@@ -74,7 +74,7 @@ class Rows:
             dataclasses.replace(steps, truncated=truncated), lacks_next_obs, observation_only
         )
 
-    def without_next_obs(self, terminations: np.ndarray) -> "Rows":
+    def without_next_obs(self, terminations: np.ndarray) -> Rows:
         return dataclasses.replace(self, lacks_next_obs=self.lacks_next_obs | terminations)
 
     @functools.cached_property

@@ -1,15 +1,15 @@
 """Starts that depend on where episodes begin and end, so that no count of them is at hand."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._src.base import randomness
+from jaxreplay._src.base.compiler import computed_once
 from jaxreplay._src.base.gather import take
-from jaxreplay._src.base.jax_0_10 import computed_once
 from jaxreplay._src.base.pytrees import select, varying_with
 from jaxreplay._src.draws.starts import Starts
 from jaxreplay._src.draws.strided import StridedStarts
@@ -17,8 +17,6 @@ from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.reader import Reader
 from jaxreplay._src.episodes.records import MAX_EPISODE_LENGTH
 from jaxreplay._src.episodes.state import State, episodes_among
-
-T = TypeVar("T")
 
 _EPISODES_AT_A_TIME = 1024
 
@@ -149,7 +147,7 @@ class PerEpisodeStarts:
 
         return self._over_episodes(find, (Position.nowhere(rank.shape), rank), needed)[0]
 
-    def _over_episodes(self, fold: Callable[..., T], initial: T, needed: Any) -> T:
+    def _over_episodes[T](self, fold: Callable[..., T], initial: T, needed: Any) -> T:
         """Folds over the env, newest start and count of starts of some episodes at a time."""
         envs = len(self._episodes)
         each = min(-(-_EPISODES_AT_A_TIME // envs), self._state.capacity_per_env)

@@ -38,7 +38,7 @@ class Starts:
             raise ValueError("whole_episodes has no meaning together with cross or a stride.")
 
     @property
-    def prioritized_starts(self) -> "Starts":
+    def prioritized_starts(self) -> Starts:
         """The starts that need a mass: these, and any that will become one just by growing older.
 
         Under `cross`, a step is too new for a full window only for a while. It gets its mass at

@@ -19,7 +19,7 @@ class StridedStarts(NamedTuple):
     stride: int = 1
 
     @property
-    def bounds(self) -> "StridedStarts":
+    def bounds(self) -> StridedStarts:
         """A run of transitions that contains all starts; `PerEpisodeStarts` has one too."""
         return self
 

@@ -37,10 +37,10 @@ class Index:
     def shape(self) -> tuple[int, ...]:
         return self.env.shape
 
-    def __getitem__(self, which: Any) -> "Index":
+    def __getitem__(self, which: Any) -> Index:
         return jax.tree.map(lambda leaf: leaf[which], self)
 
-    def __iter__(self) -> Iterator["Index"]:
+    def __iter__(self) -> Iterator[Index]:
         # Without this, Python iterates by subscripting until an IndexError. That never comes, since
         # JAX clamps a subscript that is out of bounds.
         return (self[i] for i in range(len(self.env)))

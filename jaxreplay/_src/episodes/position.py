@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay._src.base.compiler import computed_once
 from jaxreplay._src.base.gather import take
-from jaxreplay._src.base.jax_0_10 import computed_once
 from jaxreplay._src.base.pytrees import record, zero_unless
 from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.state import State
@@ -25,7 +25,7 @@ class Position:
         return self.env.shape
 
     @classmethod
-    def of(cls, state: State, env: Array, ago: Array, valid: Array) -> "Position":
+    def of(cls, state: State, env: Array, ago: Array, valid: Array) -> Position:
         """Invalid also where `env` and `ago` name no held transition."""
         held = (env >= 0) & (env < state.envs) & (ago >= 0)
         env = jnp.where(held, env, 0)
@@ -33,11 +33,11 @@ class Position:
         return cls(env, jnp.where(valid, ago, 0), valid)
 
     @classmethod
-    def nowhere(cls, shape: tuple[int, ...]) -> "Position":
+    def nowhere(cls, shape: tuple[int, ...]) -> Position:
         return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(shape, bool))
 
     @classmethod
-    def find(cls, state: State, index: Index, mask: Array | None = None) -> "Position":
+    def find(cls, state: State, index: Index, mask: Array | None = None) -> Position:
         """Where the transitions of `index` are now; invalid where evicted or not in `mask`."""
         env = index.env - state.first_env
         cursor = state.cursor.of(env)
@@ -48,13 +48,13 @@ class Position:
     @classmethod
     def last_of_episode(
         cls, state: State, env: Array, episodes_ago: Array, valid: Array
-    ) -> "Position":
+    ) -> Position:
         """The newest step of the episode that has so many later ones in its env."""
         cursor, ring = state.cursor.of(env), state.episodes
         episode = ring.read(env, ring.behind(cursor.episode_slot, episodes_ago))
         return cls.of(state, env, (cursor.serial - episode.last_serial).astype(jnp.int32), valid)
 
-    def only(self, condition: Array) -> "Position":
+    def only(self, condition: Array) -> Position:
         return Position(self.env, self.ago, self.valid & condition)
 
     def slot(self, state: State) -> Array:

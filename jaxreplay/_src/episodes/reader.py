@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxreplay._src.base import randomness
 from jaxreplay._src.base.arguments import integers
-from jaxreplay._src.base.jax_0_10 import computed_once
+from jaxreplay._src.base.compiler import computed_once
 from jaxreplay._src.base.pytrees import PyTree
 from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.position import Position, split_rank
@@ -114,11 +114,11 @@ class Reader:
         )
         return Position(env, ago, valid).index(self._state)
 
-    def at(self, index: Index) -> "Reader":
+    def at(self, index: Index) -> Reader:
         """A reader around another transition, as it is stored."""
         return Reader(self._state, Position.find(self._state, index))
 
-    def later(self, steps: Any) -> "Reader":
+    def later(self, steps: Any) -> Reader:
         """A reader that many steps on in the same env, whichever episode that is in."""
         position = self._position
         ago = position.ago - integers("steps", steps)

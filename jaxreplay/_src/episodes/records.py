@@ -28,7 +28,7 @@ class StepRecord(NamedTuple):
     """Only with a flag per agent. The tag then says whether all are set."""
 
     @classmethod
-    def of(cls, step: Step, tag: Any) -> "StepRecord":
+    def of(cls, step: Step, tag: Any) -> StepRecord:
         has_agents = step.terminated.ndim > step.truncated.ndim
         agents_terminated = step.terminated if has_agents else None
         return cls(tag, step.reward, step.action, step.extras, agents_terminated)
@@ -80,13 +80,13 @@ class Cursor(Replaceable):
     unflagged_resets: Array
 
     @classmethod
-    def zeros(cls, envs: int) -> "Cursor":
+    def zeros(cls, envs: int) -> Cursor:
         names = [field.name for field in dataclasses.fields(cls)]
         return cls(
             *(jnp.zeros(envs, "uint32" if x in ("serial", "era") else "int32") for x in names)
         )
 
-    def of(self, env: Array) -> "Cursor":
+    def of(self, env: Array) -> Cursor:
         return jax.tree.map(lambda values: take(values, env), self)
 
     def era_of(self, serial: Array) -> Array:

@@ -9,7 +9,7 @@ and nothing in the other two.
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -32,14 +32,7 @@ from jaxreplay._src.storage.ring import Ring
 from jaxreplay._src.storage.shards import Shards, with_auto_axes
 
 if TYPE_CHECKING:
-    import typing_extensions
-
     from jaxreplay._src.priorities.masses import Priorities
-
-    # With a default, which Python has only from 3.13 on, a bare `State` is a complete annotation.
-    DefaultBatch = typing_extensions.TypeVar("DefaultBatch", default=Any, covariant=True)
-else:
-    DefaultBatch = TypeVar("DefaultBatch", covariant=True)
 
 
 class Offload(Protocol):
@@ -58,7 +51,7 @@ class Offload(Protocol):
     fingerprint: str
 
     @property
-    def guarded(self) -> "Offload":
+    def guarded(self) -> Offload:
         """The same, but a read that fails gives zeros, and leaves its error for the `Buffer`."""
 
     @property
@@ -86,7 +79,7 @@ class Offload(Protocol):
 
 
 @record
-class State(Replaceable, Generic[DefaultBatch]):
+class State[DefaultBatch = Any](Replaceable):
     """An immutable replay buffer: what `init` makes, and what every write returns anew.
 
     Pass it to `add`, `sample` and the other functions, carry it through `scan`, or checkpoint it
@@ -120,7 +113,7 @@ class State(Replaceable, Generic[DefaultBatch]):
     observations: Ring
     episodes: Ring
     cursor: Cursor
-    priorities: "Priorities | None"
+    priorities: "Priorities | None"  # noqa: UP037 (inspect.signature would look the name up)
     fingerprint: dict[str, None] = saved_as("holds")
     """See `Layout.fingerprint`."""
     schema: Schema = static()
@@ -208,9 +201,6 @@ class State(Replaceable, Generic[DefaultBatch]):
         from jaxreplay._src.inspect.html import state_html
 
         return state_html(self)
-
-
-StateT = TypeVar("StateT", bound=State)
 
 
 def check_has_episodes(state: State) -> None:

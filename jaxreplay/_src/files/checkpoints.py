@@ -10,12 +10,12 @@ from jax import Array
 from jaxreplay._src.base.devices import created_on, placement_of
 from jaxreplay._src.base.pytrees import map_rows
 from jaxreplay._src.contents.layout import check_arrays
-from jaxreplay._src.episodes.state import State, StateT
+from jaxreplay._src.episodes.state import State
 from jaxreplay._src.functions.calls import check_state, jit_on_state
 from jaxreplay._src.priorities.masses import count_stray_masses
 
 
-def from_checkpoint(arrays: Mapping[str, Any], like: StateT) -> StateT:
+def from_checkpoint[StateT: State](arrays: Mapping[str, Any], like: StateT) -> StateT:
     """Rebuilds a state from an Orbax checkpoint of this or any earlier release.
 
     Args:

@@ -124,7 +124,7 @@ def _parse(name: str, arrays: Mapping[str, StoredArray]) -> dict[str, Any]:
     try:
         manifest = json.loads(arrays["manifest"][:].tobytes())
         is_ours = manifest["format"] == FORMAT
-    except (ValueError, TypeError, LookupError, RecursionError):
+    except ValueError, TypeError, LookupError, RecursionError:
         is_ours = False
     if not is_ours:
         raise ValueError(

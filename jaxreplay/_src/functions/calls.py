@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,6 @@ from jaxreplay._src.contents.layout import check_arrays
 from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.state import State, outlived_error
-
-T = TypeVar("T")
-FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
 def check_state(state: State, *, may_be_stack: bool = False) -> None:
@@ -42,7 +39,7 @@ def check_state(state: State, *, may_be_stack: bool = False) -> None:
         )
 
 
-def jit_on_state(**options: Any) -> Callable[[FunctionT], FunctionT]:
+def jit_on_state[FunctionT: Callable[..., Any]](**options: Any) -> Callable[[FunctionT], FunctionT]:
     """`jax.jit(**options)` for a `function(state, *inputs)`, whose inputs may live anywhere."""
 
     def decorate(function: FunctionT) -> Any:
@@ -65,7 +62,7 @@ def jit_on_state(**options: Any) -> Callable[[FunctionT], FunctionT]:
     return decorate
 
 
-def map_index(
+def map_index[T](
     function: Callable[..., T], state: State, index: Index, *rows: Any, shared: tuple[Any, ...] = ()
 ) -> T:
     """`function(state, position, *row, *shared)` for each row of `index`, on its shard."""

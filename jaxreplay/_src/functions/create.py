@@ -11,7 +11,7 @@ from jaxreplay._src.base.pytrees import PyTree
 from jaxreplay._src.contents.layout import Layout
 from jaxreplay._src.contents.memory import check_fits
 from jaxreplay._src.contents.resize import resized
-from jaxreplay._src.episodes.state import State, StateT, check_has_episodes
+from jaxreplay._src.episodes.state import State, check_has_episodes
 from jaxreplay._src.functions.calls import check_state, jit_on_state
 from jaxreplay._src.inputs.schema import Schema
 from jaxreplay._src.inputs.step import Step
@@ -119,7 +119,7 @@ def _empty(
     return created_on(device, sharding, create)
 
 
-def resize(state: StateT, capacity: int) -> StateT:
+def resize[StateT: State](state: StateT, capacity: int) -> StateT:
     """Moves a buffer's contents into one of another capacity. Both are in memory at once.
 
     Args:
@@ -143,7 +143,7 @@ def resize(state: StateT, capacity: int) -> StateT:
 
 
 @jit_on_state(static_argnames="layout")
-def _resize(state: StateT, layout: Layout) -> StateT:
+def _resize[StateT: State](state: StateT, layout: Layout) -> StateT:
     move: Any = functools.partial(resized, layout=layout)
     moved = state.shards.write(move, state)
     return moved.replace(fingerprint=layout.abstract().fingerprint)

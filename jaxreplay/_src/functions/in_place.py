@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jax import lax
 
 from jaxreplay._src.base.pytrees import is_concrete
-from jaxreplay._src.episodes.state import State, StateT
+from jaxreplay._src.episodes.state import State
 from jaxreplay._src.functions.calls import jit_on_state
 from jaxreplay._src.inputs.schema import Schema
 
@@ -42,7 +42,7 @@ def _compiled(
     return jit_on_state(donate_argnums=0 if donate else ())(on_shards)
 
 
-def write(state: StateT, checked: Write, donate: bool = False) -> StateT:
+def write[StateT: State](state: StateT, checked: Write, donate: bool = False) -> StateT:
     """Runs `checked` on `state`, and warns once per buffer if that copied a large one."""
     updated: Any = _compiled(checked.update, donate, checked.env_axis)(state, *checked.arguments)
     if not donate and is_concrete(updated.cursor) and state.nbytes > _LARGE_STATE_BYTES:

@@ -1,6 +1,6 @@
 """Reading given transitions, and asking what a buffer holds."""
 
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,9 @@ from jaxreplay._src.functions.calls import check_state, jit_on_state, map_index,
 from jaxreplay._src.functions.weights import probability_of, uniform_probability
 from jaxreplay._src.priorities.draw import sampler_for
 from jaxreplay._src.priorities.masses import masses_at
-from jaxreplay._src.views.base import BatchT, View, check_view, eligibility_of, read_row
+from jaxreplay._src.views.base import Batch, View, check_view, eligibility_of, read_row
 from jaxreplay._src.views.items import Items
 from jaxreplay._src.views.transitions import Transitions
-
-T = TypeVar("T")
 
 _TRANSITIONS, _ITEMS = Transitions(), Items()
 
@@ -83,9 +81,9 @@ def _locate(state: State, position: Array, env: Array) -> Index:
 
 
 @overload
-def get(state: State[T], index: Index, view: None = None) -> T: ...
+def get[T](state: State[T], index: Index, view: None = None) -> T: ...
 @overload
-def get(state: State, index: Index, view: View[BatchT]) -> BatchT: ...
+def get[BatchT: Batch](state: State, index: Index, view: View[BatchT]) -> BatchT: ...
 def get(state: State, index: Index, view: View[Any] | None = None) -> Any:
     """Reads `view` around given transitions.
 
@@ -113,7 +111,7 @@ def get(state: State, index: Index, view: View[Any] | None = None) -> Any:
 
 
 @jit_on_state()
-def _get(state: State, index: Index, view: View[BatchT]) -> BatchT:
+def _get[BatchT: Batch](state: State, index: Index, view: View[BatchT]) -> BatchT:
     def read(state: State, position: Position, view: View[BatchT]) -> BatchT:
         rule = eligibility_of(view)
         among = rule.among(state)
@@ -139,7 +137,7 @@ def view_or_default(state: State, view: View[Any] | None) -> View[Any]:
     return view
 
 
-def completed(
+def completed[BatchT: Batch](
     row: BatchT,
     view: View[Any],
     index: Index,

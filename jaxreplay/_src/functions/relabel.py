@@ -15,10 +15,10 @@ from jaxreplay._src.goals.hindsight import (
     check_hindsight,
 )
 from jaxreplay._src.goals.relabeling import Chances, read_relabeled
-from jaxreplay._src.views.base import Batch, BatchT
+from jaxreplay._src.views.base import Batch
 
 
-def relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> BatchT:
+def relabel[BatchT: Batch](state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> BatchT:
     """Gives new goals to a batch that was drawn earlier, by reading its rows again.
 
     `sample(..., hindsight=)` does the same in one read.
@@ -62,12 +62,14 @@ def relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> Ba
 
 
 @jit_on_state()
-def _relabel(state: State, key: Array, batch: BatchT, hindsight: Hindsight) -> BatchT:
+def _relabel[BatchT: Batch](
+    state: State, key: Array, batch: BatchT, hindsight: Hindsight
+) -> BatchT:
     chances = Chances.of(hindsight, key, batch.index.shape)
     return map_index(_relabel_row, state, batch.index, batch, chances, shared=(hindsight,))
 
 
-def _relabel_row(
+def _relabel_row[BatchT: Batch](
     state: State, position: Position, row: BatchT, chances: Chances, hindsight: Hindsight
 ) -> BatchT:
     # Frames that the row needs may have been evicted since it was drawn.

@@ -1,6 +1,6 @@
 """Random batches: a draw picks the transitions, and a view reads around each."""
 
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Unpack, overload
 
 import jax.numpy as jnp
 from jax import Array
@@ -32,13 +32,11 @@ from jaxreplay._src.functions.weights import (
 from jaxreplay._src.goals.hindsight import Hindsight
 from jaxreplay._src.goals.relabeling import Chances, read_relabeled
 from jaxreplay._src.priorities.draw import draw_by_mass, sampler_for
-from jaxreplay._src.views.base import Batch, BatchT, View, read_row
-
-T = TypeVar("T")
+from jaxreplay._src.views.base import Batch, View, read_row
 
 
 @overload
-def sample(
+def sample[T](
     state: State[T],
     key: Array,
     batch_size: BatchSize,
@@ -46,7 +44,7 @@ def sample(
     **options: Unpack[DrawOptions],
 ) -> T: ...
 @overload
-def sample(
+def sample[BatchT: Batch](
     state: State,
     key: Array,
     batch_size: BatchSize,

@@ -10,14 +10,14 @@ from jaxreplay._src.episodes.index import Index, check_index
 from jaxreplay._src.episodes.overwrite import overwrite
 from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.records import first_leaf
-from jaxreplay._src.episodes.state import State, StateT, check_has_episodes
+from jaxreplay._src.episodes.state import State, check_has_episodes
 from jaxreplay._src.functions.calls import check_state
 from jaxreplay._src.functions.in_place import Write, write
 from jaxreplay._src.inputs.schema import conform_errors, conform_mask, index_axes
 from jaxreplay._src.priorities.masses import with_errors
 
 
-def update_priorities(
+def update_priorities[StateT: State](
     state: StateT,
     index: Index,
     errors: Numbers,
@@ -53,7 +53,7 @@ def update_priorities(
     return state if state.priorities is None else write(state, checked, donate)
 
 
-def update_extras(
+def update_extras[StateT: State](
     state: StateT,
     index: Index,
     extras: PyTree,
@@ -87,7 +87,7 @@ def update_extras(
     return write(state, extras_write(state, index, extras, mask), donate)
 
 
-def update_rewards(
+def update_rewards[StateT: State](
     state: StateT,
     index: Index,
     rewards: Numbers,

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.base.arguments import Numbers
-from jaxreplay._src.base.jax_0_10 import true_after
+from jaxreplay._src.base.compiler import true_after
 from jaxreplay._src.base.pytrees import PyTree
 from jaxreplay._src.draws.starts import Starts
 from jaxreplay._src.episodes.append import append_records, append_steps, close_episodes
-from jaxreplay._src.episodes.state import State, StateT, check_has_episodes, check_takes_steps
+from jaxreplay._src.episodes.state import State, check_has_episodes, check_takes_steps
 from jaxreplay._src.functions.calls import check_state
 from jaxreplay._src.functions.in_place import Write, write
 from jaxreplay._src.inputs.schema import conform_errors, conform_mask
@@ -20,7 +20,7 @@ from jaxreplay._src.inputs.step import Step
 from jaxreplay._src.priorities.masses import refresh_masses, with_first_errors
 
 
-def add(
+def add[StateT: State](
     state: StateT,
     step: Step | PyTree,
     *,
@@ -50,7 +50,7 @@ def add(
     return write(state, append_write(state, step, mask, errors, timed=False), donate)
 
 
-def extend(
+def extend[StateT: State](
     state: StateT,
     steps: Step | PyTree,
     *,
@@ -79,7 +79,9 @@ def extend(
     return write(state, append_write(state, steps, mask, errors, timed=True), donate)
 
 
-def end_episode(state: StateT, mask: Numbers | None = None, *, donate: bool = False) -> StateT:
+def end_episode[StateT: State](
+    state: StateT, mask: Numbers | None = None, *, donate: bool = False
+) -> StateT:
     """Closes open episodes as truncated, as when envs are reset from outside.
 
     Args:

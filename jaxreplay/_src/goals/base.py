@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.base.arguments import check_pytree, check_type, integers
-from jaxreplay._src.base.jax_0_10 import computed_once
+from jaxreplay._src.base.compiler import computed_once
 from jaxreplay._src.base.pytrees import record
 from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.reader import Reader

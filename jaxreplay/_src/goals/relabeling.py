@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.base import randomness
-from jaxreplay._src.base.jax_0_10 import computed_once
+from jaxreplay._src.base.compiler import computed_once
 from jaxreplay._src.base.pytrees import PyTree, is_concrete, select, zero_unless
 from jaxreplay._src.episodes.reader import Reader
 from jaxreplay._src.goals.base import Strategy, draw_goal, for_each_row
 from jaxreplay._src.goals.hindsight import Hindsight, goal_reached_at, obs_under, step_under
 from jaxreplay._src.inputs.step import Step, is_terminal
-from jaxreplay._src.views.base import BatchT, View, read_row
+from jaxreplay._src.views.base import Batch, View, read_row
 
 
 class Chances(NamedTuple):
@@ -26,12 +26,12 @@ class Chances(NamedTuple):
     goal_key: Array
 
     @classmethod
-    def of(cls, hindsight: Hindsight, key: Array, shape: tuple[int, ...]) -> "Chances":
+    def of(cls, hindsight: Hindsight, key: Array, shape: tuple[int, ...]) -> Chances:
         keys = (randomness.split(key, shape, s) for s in (randomness.COINS, randomness.GOALS))
         return cls(for_each_row(hindsight.strategy, shape), *keys)
 
 
-def read_relabeled(
+def read_relabeled[BatchT: Batch](
     view: View[BatchT], stored: Reader, hindsight: Hindsight, chances: Chances
 ) -> BatchT:
     """One row, which by chance is under a new goal. It has `relabeled` and `goal_index` set."""

@@ -2,12 +2,12 @@
 
 import collections
 from collections.abc import Callable, Iterator
-from typing import Any, Generic
+from typing import Any
 
-from jaxreplay._src.views.base import BatchT
+from jaxreplay._src.views.base import Batch
 
 
-class Batches(Iterator[BatchT], Generic[BatchT]):
+class Batches[BatchT: Batch](Iterator[BatchT]):
     """Hands out one group of batches while the device draws the next.
 
     JAX runs a call in the background by itself, so there is no thread to stop. This is no

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Self, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxreplay._src.base.pytrees import PyTree, is_concrete
 from jaxreplay._src.contents.export import streams_of
 from jaxreplay._src.contents.layout import check_arrays
 from jaxreplay._src.episodes.index import Index
-from jaxreplay._src.episodes.state import DefaultBatch, State
+from jaxreplay._src.episodes.state import State
 from jaxreplay._src.files.loading import LoadOptions, load, load_as
 from jaxreplay._src.files.npz import Path
 from jaxreplay._src.files.saving import save
@@ -47,11 +47,9 @@ from jaxreplay._src.host.offload.store import Fill, Store, copy_of, empty
 from jaxreplay._src.host.signals import HeldSignals
 from jaxreplay._src.host.staging import Staging
 from jaxreplay._src.inputs.step import Step
-from jaxreplay._src.views.base import BatchT, View
+from jaxreplay._src.views.base import Batch, View
 from jaxreplay._src.views.items import ItemBatch
 from jaxreplay._src.views.transitions import TransitionBatch
-
-T = TypeVar("T")
 
 # A group of batches saves calls, but must be copied into single ones. Above this size, the copy
 # costs more than the calls.
@@ -70,7 +68,7 @@ class BufferOptions(InitOptions, HostOptions, total=False):
     pass
 
 
-class Buffer(Generic[DefaultBatch]):
+class Buffer[DefaultBatch = Any]:
     """A replay buffer for a Python loop: one state, updated in place, and a stream of keys.
 
     Each result equals that of the same pure calls in the same order. A write is checked and copied
@@ -97,14 +95,14 @@ class Buffer(Generic[DefaultBatch]):
 
     @overload
     def __init__(
-        self: "Buffer[TransitionBatch]",
+        self: Buffer[TransitionBatch],
         example: Step,
         capacity: int,
         **options: Unpack[BufferOptions],
     ) -> None: ...
     @overload
     def __init__(
-        self: "Buffer[ItemBatch]", example: PyTree, capacity: int, **options: Unpack[BufferOptions]
+        self: Buffer[ItemBatch], example: PyTree, capacity: int, **options: Unpack[BufferOptions]
     ) -> None: ...
     def __init__(
         self,
@@ -123,14 +121,14 @@ class Buffer(Generic[DefaultBatch]):
             self._start_offloaded(empty(example, capacity, options), seed, batch_sharding, offload)
 
     @classmethod
-    def from_state(
+    def from_state[T](
         cls,
         state: State[T],
         *,
         seed: int = 0,
         batch_sharding: Any = None,
         offload: Compressed | OnDisk | None = None,
-    ) -> "Buffer[T]":
+    ) -> Buffer[T]:
         """Makes a buffer from a state, such as an importer's.
 
         Args:
@@ -166,7 +164,7 @@ class Buffer(Generic[DefaultBatch]):
         batch_sharding: Any = None,
         offload: Compressed | OnDisk | None = None,
         **options: Unpack[LoadOptions],
-    ) -> "Buffer[Any]":
+    ) -> Buffer[Any]:
         """Makes a buffer from a file that `save` wrote, with or without `offload`.
 
         Args:
@@ -399,7 +397,7 @@ class Buffer(Generic[DefaultBatch]):
         **options: Unpack[DrawOptions],
     ) -> DefaultBatch: ...
     @overload
-    def sample(
+    def sample[BatchT: Batch](
         self,
         batch_size: BatchSize,
         view: View[BatchT],
@@ -454,7 +452,7 @@ class Buffer(Generic[DefaultBatch]):
         **options: Unpack[DrawOptions],
     ) -> Iterator[DefaultBatch]: ...
     @overload
-    def batches(
+    def batches[BatchT: Batch](
         self,
         batch_size: BatchSize,
         view: View[BatchT],
@@ -495,7 +493,7 @@ class Buffer(Generic[DefaultBatch]):
         draw = functools.partial(self._launch, _DrawSeveral(ahead), request, keys=ahead)
         return Batches(draw, lambda group: self._deliver(request, group()), self._keeper.lock)
 
-    def apply(self, function: Callable[..., tuple[State, T]], *arguments: Any) -> T:
+    def apply[T](self, function: Callable[..., tuple[State, T]], *arguments: Any) -> T:
         """Runs your own function on the state, compiled and in place, after the waiting writes.
 
         Args:
@@ -643,7 +641,7 @@ class Buffer(Generic[DefaultBatch]):
             with self._keeper.reading() as state:
                 self._lasting[name] = stays_possible(state, request, needed)
 
-    def _deliver(self, request: Request, batches: list[BatchT]) -> list[BatchT]:
+    def _deliver[BatchT: Batch](self, request: Request, batches: list[BatchT]) -> list[BatchT]:
         name = jax.tree.structure(request)
         if not self._lasting.get(name):
             if falls_short(request, batches[0]):

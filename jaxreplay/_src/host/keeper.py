@@ -148,7 +148,7 @@ class Keeper:
             known = ()
         self._tape = Tape((*known, form), self._tape.min_bytes)
 
-    def _call(self, call: "_Call", leaves: Sequence[Any] = (), keys: int = 0) -> Any:
+    def _call(self, call: _Call, leaves: Sequence[Any] = (), keys: int = 0) -> Any:
         while True:
             state, layout = self.state, self._tape
             tape, count = layout.record((*self._key, self.keys_used % 2**32), self._records)
@@ -188,7 +188,7 @@ class Keeper:
             yield
 
     def _rehearsed(
-        self, call: "_Call", layout: Tape, state: State, tape: np.ndarray, leaves: Sequence[Any]
+        self, call: _Call, layout: Tape, state: State, tape: np.ndarray, leaves: Sequence[Any]
     ) -> Callable[..., Any]:
         """The program to run. A new one is compiled first, while Ctrl-C can still stop that."""
         name = (

@@ -52,13 +52,13 @@ class Format:
         self.nbytes = _WORD + sum(field.padded_bytes for field in fields)
 
     @staticmethod
-    def of(checked: Write) -> "Format | None":
+    def of(checked: Write) -> Format | None:
         """None if an argument has a dtype that NumPy and JAX do not lay out alike."""
         leaves, treedef = jax.tree.flatten(checked.arguments)
         types = tuple((np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves)
         return _format(checked.update, checked.env_axis, types, treedef)
 
-    def of_one_step(self) -> "Format":
+    def of_one_step(self) -> Format:
         """From the format of an `extend`, that of one `add` of the same kind."""
         types = tuple((field.shape[1:], field.dtype) for field in self.fields)
         single = _format(self._like.update, 0, types, self._treedef)

@@ -32,14 +32,14 @@ class Schema:
             store(self, num_envs=positive_int("num_envs", self.num_envs))
 
     @classmethod
-    def of_items(cls, example: PyTree, num_envs: int | None) -> "Schema":
+    def of_items(cls, example: PyTree, num_envs: int | None) -> Schema:
         leaves, treedef = jax.tree.flatten(_describe_example(example))
         if not leaves:
             raise ValueError(f"example must hold at least one array or number, got {example!r}.")
         return cls(treedef, tuple(leaves), num_envs, holds_items=True)
 
     @classmethod
-    def of_steps(cls, example: Step, num_envs: int | None) -> "Schema":
+    def of_steps(cls, example: Step, num_envs: int | None) -> Schema:
         check_type(
             "example", example, Step, f"{_STEP_REMEDY} For any other pytree, use init_items."
         )
@@ -103,7 +103,7 @@ class Schema:
             check_type(name, steps, Step, _STEP_REMEDY)
         try:
             values = self.treedef.flatten_up_to(steps)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise ValueError(self._structure_message(name, steps)) from None
         axes = {"time": self._time(name, values), **self.axes} if timed else self.axes
         mask = conform_mask(mask, axes)

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.base import randomness
+from jaxreplay._src.base.compiler import computed_once
 from jaxreplay._src.base.gather import take
-from jaxreplay._src.base.jax_0_10 import computed_once
 from jaxreplay._src.draws.eligibility import Eligibility
 from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.state import State

@@ -35,7 +35,7 @@ class Priorities(Replaceable):
     SCALARS = ("alpha", "epsilon", "largest", "skipped")
 
     @classmethod
-    def empty(cls, envs: int, slots: int, alpha: Any, epsilon: Any, starts: Starts) -> "Priorities":
+    def empty(cls, envs: int, slots: int, alpha: Any, epsilon: Any, starts: Starts) -> Priorities:
         return cls(
             tree=SumTree.of(jnp.zeros((envs, slots), jnp.float32), signed=starts.come_later),
             alpha=lax.stop_gradient(jnp.array(alpha, jnp.float32)),

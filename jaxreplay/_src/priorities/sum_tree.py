@@ -9,8 +9,8 @@ import itertools
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay._src.base.compiler import computed_once, true_after
 from jaxreplay._src.base.gather import entry_of, put, take
-from jaxreplay._src.base.jax_0_10 import computed_once, true_after
 from jaxreplay._src.base.pytrees import Replaceable, record, static
 
 # The children of a node fill one cache line.
@@ -33,7 +33,7 @@ class SumTree(Replaceable):
     """Whether a slot may hold a negative number, which counts as a mass of 0."""
 
     @classmethod
-    def of(cls, masses: Array, shards: int = 1, signed: bool = False) -> "SumTree":
+    def of(cls, masses: Array, shards: int = 1, signed: bool = False) -> SumTree:
         """From `masses[envs, slots]`, which may be one of several `shards` of a tree's."""
         max_top = max(_MAX_TOP // (len(masses) * shards), FAN_OUT)
         leaves, *sums = pyramid(masses, max_top)
@@ -54,7 +54,7 @@ class SumTree(Replaceable):
 
     def write(
         self, env: Array, slot: Array, mass: Array, *, where: Array, repeats: bool = False
-    ) -> "SumTree":
+    ) -> SumTree:
         """Sets masses. If a slot `repeats` with different ones, the largest wins."""
         where &= true_after(self.levels[-1])
         node, mass, where = jnp.broadcast_arrays(self.node(env, slot), mass, where)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay._src.base.compiler import computed_once
 from jaxreplay._src.base.gather import gather, take
-from jaxreplay._src.base.jax_0_10 import computed_once
 from jaxreplay._src.priorities.sum_tree import FAN_OUT, SumTree, families, pyramid, sum_children
 
 

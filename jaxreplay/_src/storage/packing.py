@@ -31,7 +31,7 @@ class Packing:
     leaves: tuple[jax.ShapeDtypeStruct, ...]
 
     @classmethod
-    def of(cls, item: PyTree) -> "Packing":
+    def of(cls, item: PyTree) -> Packing:
         leaves, treedef = jax.tree.flatten(item)
         return cls(treedef, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
 

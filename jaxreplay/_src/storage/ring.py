@@ -30,7 +30,7 @@ class Ring(Replaceable):
     time_major: bool = static()
 
     @classmethod
-    def zeros(cls, item: PyTree, envs: int, slots: int) -> "Ring":
+    def zeros(cls, item: PyTree, envs: int, slots: int) -> Ring:
         ring = cls((), Packing.of(item), slots, time_major=envs >= _TIME_MAJOR_ENVS)
         return ring.replace(columns=ring.packing.zeros(ring._shape(envs)))
 
@@ -47,7 +47,7 @@ class Ring(Replaceable):
         """Whether a ring with one slot less is padded to arrays of the same shapes."""
         return not self.time_major and self.slots > 1 and self.slots % _PADDED_MULTIPLE == 1
 
-    def resized(self, slots: int, newest: Array) -> "Ring":
+    def resized(self, slots: int, newest: Array) -> Ring:
         """Another size of ring, whose last slots hold the items up to each env's `newest`."""
         ring = self.replace(slots=slots)
         env, slot = ring._grid(ring._shape(len(newest)))
@@ -77,14 +77,14 @@ class Ring(Replaceable):
         """Only an item's first leaf, which must be a scalar."""
         return self.packing.unpack_first(take(self.columns[0], *self._index(env, slot), 0))
 
-    def map_first(self, function: Callable[[Array, Array], Array]) -> "Ring":
+    def map_first(self, function: Callable[[Array, Array], Array]) -> Ring:
         """Replaces every item's first leaf with `function(env, leaf)`."""
         column, *others = self.columns
         leaf = function(self._grid(column.shape[:-1])[0], self.packing.unpack_first(column[..., 0]))
         column = column.at[..., 0].set(self.packing.pack_first(leaf))
         return self.replace(columns=(column, *others))
 
-    def write(self, slot: Array, items: PyTree, *, where: Array) -> "Ring":
+    def write(self, slot: Array, items: PyTree, *, where: Array) -> Ring:
         """Writes `items[..., env]` to `slot[..., env]`. The slots written must be distinct."""
         env = lax.broadcasted_iota(jnp.int32, slot.shape, slot.ndim - 1)
         packed = zip(self.columns, self.packing.pack(items, slot.size), strict=True)
@@ -93,7 +93,7 @@ class Ring(Replaceable):
 
     def overwrite(
         self, env: Array, slot: Array, leaves: Sequence[Array | None], first: int, *, where: Array
-    ) -> "Ring":
+    ) -> Ring:
         """Replaces the leaves of the items there from number `first` on, but for those of None."""
         columns = list(self.columns)
         for number, values in enumerate(leaves, first):

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from jaxreplay._src.base.arguments import check_type
 from jaxreplay._src.base.bits import as_bits, from_bits
 from jaxreplay._src.base.pytrees import PyTree, zero_unless
 from jaxreplay._src.storage.ring import Ring
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,13 +43,13 @@ class Shards:
     def max(self, values: Array) -> Array:
         return values if self.sharding is None else lax.pmax(values, self._names)
 
-    def join(self, parts: T, axis: int = 0) -> T:
+    def join[T](self, parts: T, axis: int = 0) -> T:
         """The `parts` of all shards, end to end."""
         if self.sharding is None:
             return parts
         return lax.all_gather(parts, self._names, axis=axis, tiled=True)
 
-    def of_owner(self, owner: Array, rows: T) -> T:
+    def of_owner[T](self, owner: Array, rows: T) -> T:
         """Each row as the shard `owner` has it, bit for bit."""
         if self.sharding is None or not owner.size:
             return rows
@@ -60,14 +58,14 @@ class Shards:
             lambda x: from_bits(self.sum(zero_unless(mine, as_bits(x))), x.dtype), rows
         )
 
-    def create(self, function: Callable[..., T], *arguments: Any) -> T:
+    def create[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """The store `function(*arguments)`, of which no device ever holds more than its part."""
         if self.sharding is None:
             return function(*arguments)
         shardings = self._named(self._specs(jax.eval_shape(function, *arguments)))
         return jax.jit(function, out_shardings=shardings)(*arguments)
 
-    def put(self, store: T) -> T:
+    def put[T](self, store: T) -> T:
         """A store of NumPy arrays, which every process must have, on the devices."""
         if self.sharding is None:
             return jax.tree.map(jnp.array, store)
@@ -77,7 +75,7 @@ class Shards:
             jax.tree.broadcast(self._named(self._specs(store)), store),
         )
 
-    def read(
+    def read[T](
         self,
         function: Callable[..., T],
         store: PyTree,
@@ -93,14 +91,14 @@ class Shards:
         arguments += [(x, self._along(axis)) for x in split]
         return self._map(function, arguments, self._along(axis))
 
-    def write(
+    def write[T](
         self, function: Callable[..., T], store: T, *given: Any, axis: int | None = None
     ) -> T:
         """The store `function(store, *given)`. With `axis`, each shard gets its part of `given`."""
         arguments = [(store, self._specs(store)), *((x, self._along(axis)) for x in given)]
         return self._map(function, arguments, self._specs(store))
 
-    def read_rows(
+    def read_rows[T](
         self, function: Callable[..., T], store: PyTree, owner: Array, rows: PyTree, *shared: Any
     ) -> T:
         """`function(store, rows, *shared)`, with each row's result from the shard `owner`.
@@ -132,7 +130,7 @@ class Shards:
         arguments += [(x, self._along(None)) for x in shared]
         return self._map(on_shard, arguments, self._along(axis))
 
-    def _map(self, function: Callable[..., T], arguments: list[tuple[Any, Any]], out: Any) -> T:
+    def _map[T](self, function: Callable[..., T], arguments: list[tuple[Any, Any]], out: Any) -> T:
         values, specs = zip(*arguments, strict=True)
         if self.sharding is None:
             return function(*values)
@@ -185,7 +183,7 @@ def shards_for(sharding: Any, num_envs: int | None) -> Shards:
 
 
 @contextlib.contextmanager
-def with_auto_axes(stack: T) -> Iterator[T]:
+def with_auto_axes[T](stack: T) -> Iterator[T]:
     """A stack of stores that is split over Explicit axes, as one that plain indexing can read."""
     sharding = getattr(jax.tree.leaves(stack)[0], "sharding", None)
     if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:

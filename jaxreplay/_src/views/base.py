@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any
 
 import jax
 from jax import Array
@@ -49,7 +49,7 @@ class Batch(Replaceable):
     valid: Array = _LATER
     relabeled: Array = _LATER
     goal_index: Index = _LATER
-    view: "View[Any]" = _LATER
+    view: View[Any] = _LATER
 
     def _repr_html_(self) -> str:
         from jaxreplay._src.inspect.html import batch_html
@@ -79,19 +79,7 @@ class CustomBatch(Batch):
     data: PyTree
 
 
-BatchT = TypeVar("BatchT", bound=Batch)
-if TYPE_CHECKING:
-    import typing_extensions
-
-    # So a view of a user's own, which subclasses the bare `View`, gives a `CustomBatch`.
-    RowBatch = typing_extensions.TypeVar(
-        "RowBatch", bound=Batch, default=CustomBatch, covariant=True
-    )
-else:
-    RowBatch = TypeVar("RowBatch", bound=Batch, covariant=True)
-
-
-class View(abc.ABC, Generic[RowBatch]):
+class View[RowBatch: Batch = CustomBatch](abc.ABC):
     """Says what a row holds. For a view of your own, subclass it under `@settings`.
 
     A view is a pytree of scalars, which may be traced. Define `read`, and override the attributes
@@ -146,7 +134,7 @@ def eligibility_of(view: View[Any], newest: Any = None) -> Eligibility:
     return Eligibility(view.starts, view.history, view.lookahead, newest)
 
 
-def read_row(view: View[BatchT], reader: Reader) -> BatchT:
+def read_row[BatchT: Batch](view: View[BatchT], reader: Reader) -> BatchT:
     """One row, without the fields of every batch."""
     row = view.read(reader)
     # The built-in views give batches with fields of their own.

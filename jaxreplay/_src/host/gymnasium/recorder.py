@@ -68,7 +68,7 @@ class Recorder(_Wrapper):
 
     env: Any
 
-    def __new__(cls, env: Any = None, *arguments: Any, **options: Any) -> "Recorder":
+    def __new__(cls, env: Any = None, *arguments: Any, **options: Any) -> Recorder:
         if cls is Recorder:
             cls = VectorRecorder if isinstance(env, VectorEnv) else SingleRecorder
         return object.__new__(cls)
@@ -193,7 +193,7 @@ def _check_fits(state: State, old: State) -> None:
 
 
 class _Options(dict[str, Any]):
-    def __deepcopy__(self, memo: Any) -> "_Options":
+    def __deepcopy__(self, memo: Any) -> _Options:
         """Outer wrappers deep-copy `spec`, which fails on a JAX device, so this copy is shallow."""
         return _Options(self)
 

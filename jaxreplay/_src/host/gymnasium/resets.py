@@ -89,7 +89,7 @@ class AtariGames:
         self._first_frames: Any = None
 
     @classmethod
-    def of(cls, env: Any) -> "AtariGames | None":
+    def of(cls, env: Any) -> AtariGames | None:
         return cls() if isinstance(env, VectorEnv) and _comes_from(env, "ale_py") else None
 
     def note(self, info: Any) -> None:

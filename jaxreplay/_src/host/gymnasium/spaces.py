@@ -30,7 +30,7 @@ class Leaf(NamedTuple):
         name, shape, dtype, keys, frame_axis = self
         try:
             array = functools.reduce(operator.getitem, keys, value) if keys else value
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             raise ValueError(
                 f"{name} is missing from {value!r:.80}. Values must match the env's spaces."
             ) from None

@@ -55,7 +55,7 @@ class Link:
         self._is_guarded = False
 
     @functools.cached_property
-    def guarded(self) -> "Link":
+    def guarded(self) -> Link:
         twin = object.__new__(Link)
         vars(twin).update(vars(self), _is_guarded=True)
         return twin

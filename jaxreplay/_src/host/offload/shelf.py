@@ -2,17 +2,14 @@
 
 import abc
 import threading
-from typing import Generic, TypeVar
 
 import numpy as np
 
 from jaxreplay._src.episodes.state import outlived_error
 from jaxreplay._src.host.signals import HeldSignals
 
-ChunkT = TypeVar("ChunkT")
 
-
-class Shelf(abc.ABC, Generic[ChunkT]):
+class Shelf[ChunkT](abc.ABC):
     """The frames of one leaf, as bytes under integer keys.
 
     Room is taken and freed in chunks of `chunk_frames` consecutive keys. One thread at a time may
@@ -65,5 +62,5 @@ class Shelf(abc.ABC, Generic[ChunkT]):
     @abc.abstractmethod
     def _read(self, chunks: list[ChunkT], positions: np.ndarray) -> np.ndarray: ...
 
-    def _free(self, chunk: ChunkT) -> None:
+    def _free(self, chunk: ChunkT) -> None:  # noqa: B027
         """For room that Python does not free by itself."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
@@ -18,8 +18,6 @@ from jaxreplay._src.host.offload.on_disk import DiskShelf, Folder, OnDisk
 from jaxreplay._src.host.offload.shelf import Shelf
 from jaxreplay._src.host.tape import is_plain
 from jaxreplay._src.inputs.step import Step
-
-T = TypeVar("T")
 
 Fill = Callable[[Callable[[Layout], Layout]], State]
 """Makes a state, in the layout that its argument gives for the usual one."""
@@ -70,7 +68,7 @@ class Store:
         former, self.frames = self.frames, frames
         former.close()
 
-    def watch(self) -> Callable[[T], T]:
+    def watch[T](self) -> Callable[[T], T]:
         """Gives a function that waits for a call started after now, and raises if a read failed."""
         before = self._failures.latest
 

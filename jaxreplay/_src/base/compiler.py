@@ -3,16 +3,12 @@
 The few that cannot live here are marked with a comment that starts with "JAX 0.10:".
 """
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-T = TypeVar("T")
 
-
-def computed_once(values: T) -> T:
+def computed_once[T](values: T) -> T:
     """`values`, worked out in a kernel of their own.
 
     XLA would otherwise copy their computation into each kernel that uses them. JAX 0.10 does so
