@@ -4,10 +4,7 @@ import jax
 import pytest
 
 # The suite's time is nearly all compilation. This skips LLVM's passes and keeps XLA's own.
-flags = "--xla_backend_optimization_level=0"
-if jax.__version_info__ < (0, 11):
-    flags += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", flags)
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 8)
 
 # The library must work for users who turn off implicit promotion.

@@ -29,8 +29,6 @@ def steps_like(state, *axes):
 
 
 def assert_in_place(function, state, *arguments, **options):
-    if jax.__version_info__ < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = True  # as for users
     compiled = jax.jit(function, donate_argnums=0, compiler_options=options)
     memory = compiled.lower(state, *arguments).compile().memory_analysis()
     assert memory.alias_size_in_bytes >= state.nbytes

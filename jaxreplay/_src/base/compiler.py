@@ -1,7 +1,4 @@
-"""Measures that only JAX 0.10 needs, all against its CPU compiler. They can go when it does.
-
-The few that cannot live here are marked with a comment that starts with "JAX 0.10:".
-"""
+"""Ways to keep XLA's CPU compiler from repeating work and from copying the store."""
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +22,7 @@ def computed_once[T](values: T) -> T:
 def true_after(values: Array) -> Array:
     """True, but the compiler must work out `values` to know that.
 
-    JAX 0.10 copies an array that is both read and written, unless the write depends on every
+    JAX 0.11: it copies an array that is both read and written, unless the write depends on every
     earlier read. Putting this in a write's mask makes it depend on the reads behind `values`.
     """
     return values[(0,) * values.ndim].astype(jnp.float32) > -jnp.inf

@@ -131,7 +131,7 @@ def _append(state: State, steps: Any, mask: Array | None, errors: Array | None) 
         lambda x: x.reshape(block + x.shape[len(axes) :]), (steps, mask, errors)
     )
     mask = jnp.ones(block, bool) if mask is None else mask
-    # JAX 0.10: it copies a ring unless it can tell that every read of it comes before the next
+    # JAX 0.11: it copies a ring unless it can tell that every read of it comes before the next
     # write. The previous write read the rings to work out the sizes and the masses, so this one is
     # made to depend on those two. The mask's values do not change.
     if state.evicts_early:
