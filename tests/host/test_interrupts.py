@@ -184,3 +184,20 @@ def test_a_learner_thread_beside_a_recorder():
         env.state = changed
     env.state = env.snapshot()
     assert read_all(env.state).obs.tolist() == list(range(1500))
+
+
+@posix
+def test_an_interrupt_never_leaves_the_lock_taken():
+    lock = jrp.Buffer(scalar_step(), 1)._keeper.lock
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-4)
+                for _ in range(10**6):
+                    with lock:
+                        pass
+            except KeyboardInterrupt:
+                assert not lock.locked()
+    finally:
+        signal.signal(signal.SIGALRM, previous)

@@ -336,10 +336,15 @@ def test_a_folder_serves_one_buffer_and_is_left_alone(tmp_path):
         0,
         [],
     )
-    kept = weakref.ref(counting(offload)._store.frames)
+    dropped = counting(offload)
+    # A forked env worker has such copies of the descriptors.
+    inherited = os.dup(dropped._store._folder._descriptor)
+    kept = weakref.ref(dropped._store.frames)
+    del dropped
     gc.collect()
     assert kept() is None
     counting(offload).close()
+    os.close(inherited)
     (tmp_path / "notes").write_text("mine")
     for folder in (tmp_path, tmp_path / "notes"):
         with pytest.raises(FileExistsError, match="holds files"):
@@ -348,6 +353,12 @@ def test_a_folder_serves_one_buffer_and_is_left_alone(tmp_path):
 
 
 def test_what_cannot_work_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="path of a folder"):
+        jrp.OnDisk(None)
+    image = np.zeros((4000, 4000), np.uint8)
+    example = jrp.Step(image, 0, 0.0, image, False, False)
+    with pytest.raises(MemoryError, match="Use save"):
+        jrp.Buffer(example, 10**6, offload=jrp.Compressed()).snapshot()
     sharding = NamedSharding(jax.make_mesh((2,), ("data",)), PartitionSpec("data"))
     with pytest.raises(ValueError, match="batch_sharding"):
         counting(jrp.Compressed(), num_envs=2, sharding=sharding)
@@ -470,6 +481,7 @@ def test_a_recorder_offloads_and_resumes(offload, tmp_path):
         Recorder(gymnasium.vector.SyncVectorEnv([pixels] * 2), 40, offload=where)
         for where in (None, offload)
     ]
+    files = []
     for env in envs:
         env.reset(seed=0)
         for t in range(90):
@@ -478,8 +490,16 @@ def test_a_recorder_offloads_and_resumes(offload, tmp_path):
                 earlier = env.snapshot()
             if t == 40:
                 env.state = jrp.end_episode(env.state)
+            if t == 44:
+                backup = jax.tree.map(jnp.copy, env.state)
+            if t == 48:
+                jrp.end_episode(env.state, donate=True)
+                env.state = backup
+            if t == 49:
+                files.append(file_of(env.buffer, tmp_path))
             if t == 80:
                 env.state = earlier
         env.close()
+    same(*files)
     same(*(file_of(env.buffer, tmp_path) for env in envs))
     assert envs[1].buffer.nbytes < 4 * PIXELS

@@ -222,13 +222,13 @@ class Buffer[DefaultBatch = Any]:
             store.close()  # So that the next attempt can have the folder.
             raise
 
-    def _replace_state(self, state: State, same_steps: bool) -> None:
+    def _replace_state(self, state: State) -> None:
         """For a `Recorder`, whose `state` can be assigned. The caller holds the lock."""
         keeper, store = self._keeper, self._store
         self._lasting.clear()
         if store is None or keeper.state.offload is None:
             keeper.replace(_with_frames(state))
-        elif same_steps and state.offload is keeper.state.offload:
+        elif state.offload is keeper.state.offload and store.has_newest(state):
             keeper.replace(state)
         else:
             with keeper.shielded():
@@ -656,7 +656,13 @@ class Buffer[DefaultBatch = Any]:
 
 def _with_frames(state: State) -> State:
     """`state`, or if its frames are offloaded, a copy that holds them itself."""
-    return copy_of(state)(lambda layout: layout) if state.offload else state
+    try:
+        return copy_of(state)(lambda layout: layout) if state.offload else state
+    except MemoryError as error:
+        raise MemoryError(
+            "A snapshot or a pickle of an offloaded buffer takes the memory of a plain one of its "
+            "capacity, and there is not that much. Use save and Buffer.load, which stream."
+        ) from error
 
 
 def _draw_one(state: State, keys: Any, request: Request, key: Array | None) -> tuple[State, Any]:

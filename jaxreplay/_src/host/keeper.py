@@ -7,7 +7,6 @@ An interrupt, another thread, or a failure of the compiled code at that moment w
 import contextlib
 import functools
 import re
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from jaxreplay._src.base import randomness
 from jaxreplay._src.base.devices import brought_to
 from jaxreplay._src.base.pytrees import is_concrete
 from jaxreplay._src.episodes.state import State
+from jaxreplay._src.host.lock import Lock
 from jaxreplay._src.host.signals import HeldSignals
 from jaxreplay._src.host.tape import Format, Tape
 
@@ -47,7 +47,7 @@ class Keeper:
     """
 
     def __init__(self, state: State, seed: int) -> None:
-        self.lock = threading.RLock()
+        self.lock = Lock()
         with jax.transfer_guard("allow"):
             self._key = jax.random.key_data(jax.random.key(seed, impl="threefry2x32")).tolist()
         self.keys_used = self.writes = 0
@@ -227,9 +227,9 @@ class Keeper:
 
 
 _CALLBACK_WARNING = (
-    "This call has a callback to Python, such as jax.debug.print. One that raised would destroy a "
-    "state updated in place, so the whole buffer is copied each time. Return the values, and use "
-    "them outside the call."
+    "This call has a callback to Python, such as jax.debug.print or a read of another buffer's "
+    "offloaded frames. One that raised would destroy a state updated in place, so the whole buffer "
+    "is copied each time. Print, or draw from the other buffer, outside the call."
 )
 
 

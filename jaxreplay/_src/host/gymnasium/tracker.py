@@ -65,7 +65,7 @@ class Tracker:
 
     def go_on_in(self, state: State, same_steps: bool) -> None:
         """Records into `state` from now on. Unless it has the `same_steps`, it lacks frames."""
-        self.buffer._replace_state(state, same_steps)
+        self.buffer._replace_state(state)
         self._was_assigned = True
         if self._stacks.names and not same_steps and not self._just_reset.all():
             self._seen = None

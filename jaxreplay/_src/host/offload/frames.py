@@ -73,11 +73,17 @@ class Frames:
         self.evicted: list[int] = []
         self.is_closed = False
         self._tails = [_Tail()] * envs
+        self._unseen = np.zeros(envs, np.int64)  # Steps that were evicted before `resume`.
         self._openings = [collections.deque[_Opening]() for _ in range(envs)]
 
     @property
     def nbytes(self) -> int:
         return sum(shelf.nbytes for shelf in self.shelves.values())
+
+    def ends_at(self, serial: np.ndarray) -> bool:
+        """Whether a state whose envs' newest steps have these serial numbers has all the steps."""
+        written = self._unseen + [tail.steps for tail in self._tails]
+        return np.array_equal(written.astype(serial.dtype), serial)
 
     def read(self, leaf: int, env: np.ndarray, codes: np.ndarray) -> np.ndarray:
         return self.shelves[leaf].read(
@@ -131,6 +137,7 @@ class Frames:
 
     def resume(self, streams: Streams) -> None:
         """Goes on after the restored frames."""
+        self._unseen = streams.written - streams.steps
         counts = zip(streams.observations.tolist(), streams.steps.tolist(), strict=True)
         for env, (count, steps) in enumerate(counts):
             if count:

@@ -5,6 +5,7 @@ import os
 import pathlib
 import tempfile
 import weakref
+from typing import IO
 
 import numpy as np
 
@@ -35,6 +36,10 @@ class OnDisk:
 
     folder: Path
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.folder, str | os.PathLike):
+            raise TypeError(f"OnDisk takes the path of a folder, got {self.folder!r}.")
+
 
 class Folder:
     """A folder that one buffer has to itself, until `release` or the end of its process."""
@@ -48,7 +53,7 @@ class Folder:
             raise FileExistsError(f"{self.path} is a file or holds files. {remedy}")
         self.path.mkdir(parents=True, exist_ok=True)
         self._descriptor = os.open(self.path, os.O_RDONLY)
-        self._close = weakref.finalize(self, os.close, self._descriptor)
+        self.release = weakref.finalize(self, _unlock, self._descriptor, os.getpid())
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -56,13 +61,21 @@ class Folder:
                 f"Another buffer uses {self.path}. {remedy} Or close() that buffer first."
             ) from None
 
-    def release(self) -> None:
-        import fcntl
 
-        if self._close.alive:
-            # Forked env workers share the lock, so closing our descriptor would not end it.
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-            self._close()
+def _unlock(descriptor: int, owner: int) -> None:
+    import fcntl
+
+    # Forked env workers share the lock, so closing our descriptor would not end it.
+    if os.getpid() == owner:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
+
+
+def _empty(file: IO[bytes], owner: int) -> None:
+    # Forked env workers would otherwise keep its blocks.
+    if os.getpid() == owner:
+        file.truncate(0)
+    file.close()
 
 
 class DiskShelf(Shelf[int]):
@@ -71,7 +84,7 @@ class DiskShelf(Shelf[int]):
     def __init__(self, frame_bytes: int, chunk_frames: int, folder: pathlib.Path) -> None:
         super().__init__(frame_bytes, chunk_frames)
         self._folder, self._file = folder, tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._close = weakref.finalize(self, self._file.close)
+        self._close = weakref.finalize(self, _empty, self._file, os.getpid())
         self._close.atexit = False  # A user's own exit handler may still save the buffer.
         self._rows = np.empty((0, frame_bytes), np.uint8)
         self._unused: list[int] = []
@@ -93,9 +106,7 @@ class DiskShelf(Shelf[int]):
     def close(self) -> None:
         super().close()
         self._rows = np.empty((0, self.frame_bytes), np.uint8)
-        if self._close.alive:
-            self._file.truncate(0)  # Forked env workers would otherwise keep its blocks.
-            self._close()
+        self._close()
 
     def _new_chunk(self) -> int:
         if not self._unused:

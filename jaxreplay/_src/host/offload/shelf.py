@@ -1,11 +1,11 @@
 """What every place for frames has in common."""
 
 import abc
-import threading
 
 import numpy as np
 
 from jaxreplay._src.episodes.state import outlived_error
+from jaxreplay._src.host.lock import Lock
 from jaxreplay._src.host.signals import HeldSignals
 
 
@@ -20,7 +20,7 @@ class Shelf[ChunkT](abc.ABC):
         self.frame_bytes, self.chunk_frames = frame_bytes, chunk_frames
         self._chunks: dict[int, ChunkT] = {}
         # XLA's threads take this lock, so its holder must never wait for a JAX call.
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def put(self, key: int, frame: bytes) -> None:
         chunk, position = divmod(key, self.chunk_frames)
@@ -31,7 +31,7 @@ class Shelf[ChunkT](abc.ABC):
     def read(self, keys: np.ndarray) -> np.ndarray:
         """The frames as `uint8[len(keys), frame_bytes]`."""
         numbers, positions = np.divmod(keys, self.chunk_frames)
-        # A signal's handler that drew a batch now would wait for the lock for ever.
+        # A signal's handler that drew a batch now would disturb the decompressor.
         with HeldSignals(but_ctrl_c=True), self._lock:
             try:
                 chunks = [self._chunks[number] for number in numbers.tolist()]

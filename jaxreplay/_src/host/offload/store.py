@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxreplay._src.contents.copying import copied
 from jaxreplay._src.contents.export import streams_of
@@ -67,6 +68,10 @@ class Store:
         """Goes on with these frames, and frees the former ones."""
         former, self.frames = self.frames, frames
         former.close()
+
+    def has_newest(self, state: State) -> bool:
+        """Whether a state that uses these frames has every step so far, unlike an old copy."""
+        return self.frames.ends_at(np.array(state.cursor.serial))
 
     def watch[T](self) -> Callable[[T], T]:
         """Gives a function that waits for a call started after now, and raises if a read failed."""
