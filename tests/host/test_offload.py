@@ -490,12 +490,12 @@ def test_a_recorder_offloads_and_resumes(offload, tmp_path):
                 earlier = env.snapshot()
             if t == 40:
                 env.state = jrp.end_episode(env.state)
-            if t == 44:
+            if t == 10:
                 backup = jax.tree.map(jnp.copy, env.state)
-            if t == 48:
+            if t == 14:
                 jrp.end_episode(env.state, donate=True)
                 env.state = backup
-            if t == 49:
+            if t == 35:
                 files.append(file_of(env.buffer, tmp_path))
             if t == 80:
                 env.state = earlier

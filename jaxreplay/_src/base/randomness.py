@@ -19,7 +19,7 @@ def split(key: Array, shape: tuple[int, ...], stream: int = DRAWS, first: Array 
     They are the stream's keys from number `first` on. A stream is one use of a user's key, such as
     the draws or the goals, and different streams are independent.
     """
-    # JAX 0.10: on CPU its own Threefry is a loop of 65 small kernels, so this one is unrolled.
+    # On CPU JAX's own Threefry is a loop of 65 small kernels, so this one is unrolled.
     words = jax.random.key_data(key)
     if words.shape != (2,):
         words = jax.random.bits(key, (2,), jnp.uint32)

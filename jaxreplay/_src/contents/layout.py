@@ -14,7 +14,7 @@ from jaxreplay._src.draws.starts import Starts
 from jaxreplay._src.episodes.records import Cursor, EpisodeRecord, StepRecord
 from jaxreplay._src.episodes.state import Offload, State
 from jaxreplay._src.inputs.schema import Schema, summary
-from jaxreplay._src.priorities.masses import Priorities
+from jaxreplay._src.priorities.updates import Priorities
 from jaxreplay._src.storage.ring import Ring
 from jaxreplay._src.storage.shards import Shards
 

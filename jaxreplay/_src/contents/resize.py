@@ -9,8 +9,8 @@ from jaxreplay._src.episodes.append import evict_overwritten
 from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.records import episode_slot_of, flags_of, tag_of
 from jaxreplay._src.episodes.state import State
-from jaxreplay._src.priorities.masses import stored_at
 from jaxreplay._src.priorities.sum_tree import SumTree
+from jaxreplay._src.priorities.updates import stored_at
 
 
 def resized(state: State, layout: Layout) -> State:

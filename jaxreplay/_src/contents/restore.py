@@ -16,8 +16,8 @@ from jaxreplay._src.contents.memory import check_fits
 from jaxreplay._src.contents.tables import Block, Table, blocks, observation_leaves, step_leaves
 from jaxreplay._src.episodes.records import Cursor, tag_of
 from jaxreplay._src.episodes.state import Offload, State
-from jaxreplay._src.priorities.masses import Priorities
 from jaxreplay._src.priorities.sum_tree import SumTree
+from jaxreplay._src.priorities.updates import Priorities
 from jaxreplay._src.storage.ring import Ring
 from jaxreplay._src.storage.shards import Shards
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxreplay._src.base.pytrees import PyTree
 from jaxreplay._src.datasets.blocks import read
-from jaxreplay._src.datasets.fields import Fields
+from jaxreplay._src.datasets.keys import Fields
 from jaxreplay._src.datasets.rows import Rows, first_rows
 from jaxreplay._src.datasets.terminations import (
     DISCOUNTS,

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxreplay._src.datasets.blocks import read
 from jaxreplay._src.datasets.episodes import episode_rows
-from jaxreplay._src.datasets.fields import Fields
 from jaxreplay._src.datasets.filling import StateOptions, fill_rows
+from jaxreplay._src.datasets.keys import Fields
 from jaxreplay._src.datasets.sources import open_hdf5
 from jaxreplay._src.episodes.state import State
 from jaxreplay._src.files.npz import Path

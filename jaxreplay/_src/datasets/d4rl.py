@@ -9,9 +9,9 @@ import numpy as np
 from jaxreplay._src.base.arguments import positive_int
 from jaxreplay._src.base.pytrees import PyTree
 from jaxreplay._src.datasets.alignment import dummy_row_signs, refuse_dummy_rows, to_rows
-from jaxreplay._src.datasets.fields import Fields, check_row_shapes, extra_keys
 from jaxreplay._src.datasets.filling import StateOptions, fill_rows
 from jaxreplay._src.datasets.jumps import infer_timeouts, jumps_and_repeats, refuse_jumps
+from jaxreplay._src.datasets.keys import Fields, check_row_shapes, extra_keys
 from jaxreplay._src.datasets.markers import marked_rows, marked_timeouts, refuse_other_ends
 from jaxreplay._src.datasets.resets import Part, without_reset_observations
 from jaxreplay._src.datasets.sources import Source, open_hdf5, open_sources

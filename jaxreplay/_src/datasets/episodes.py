@@ -10,9 +10,9 @@ from jaxreplay._src.base.arguments import check_type
 from jaxreplay._src.base.pytrees import PyTree
 from jaxreplay._src.datasets.alignment import dummy_row_signs, refuse_dummy_rows, to_rows
 from jaxreplay._src.datasets.blocks import read
-from jaxreplay._src.datasets.fields import Fields, check_row_shapes, extra_keys
 from jaxreplay._src.datasets.filling import StateOptions, fill_rows
 from jaxreplay._src.datasets.jumps import jumps_and_repeats, refuse_jumps
+from jaxreplay._src.datasets.keys import Fields, check_row_shapes, extra_keys
 from jaxreplay._src.datasets.markers import marked_ends
 from jaxreplay._src.datasets.resets import Part, without_reset_observations
 from jaxreplay._src.datasets.rows import PartNumber, Rows

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxreplay._src.base.pytrees import PyTree
 from jaxreplay._src.datasets.blocks import block_rows, join, read, take, with_progress
-from jaxreplay._src.datasets.fields import Fields, row_shapes
+from jaxreplay._src.datasets.keys import Fields, row_shapes
 from jaxreplay._src.episodes.continuity import continues
 from jaxreplay._src.inputs.step import Step
 

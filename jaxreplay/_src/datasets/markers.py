@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxreplay._src.datasets.fields import Fields
+from jaxreplay._src.datasets.keys import Fields
 
 # Some loggers set these at every end, and some only at terminations.
 _DONES = ("dones", "done", "dones_float", "next.done", "not_dones", "not_done")

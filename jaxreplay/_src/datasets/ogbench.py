@@ -6,9 +6,9 @@ from typing import Unpack
 import numpy as np
 
 from jaxreplay._src.base.pytrees import PyTree
-from jaxreplay._src.datasets.fields import Fields, check_row_shapes, extra_keys
 from jaxreplay._src.datasets.filling import StateOptions, fill_rows
 from jaxreplay._src.datasets.jumps import jumps_and_repeats, refuse_jumps
+from jaxreplay._src.datasets.keys import Fields, check_row_shapes, extra_keys
 from jaxreplay._src.datasets.markers import marked_rows, refuse_other_ends
 from jaxreplay._src.datasets.resets import Part, without_reset_observations
 from jaxreplay._src.datasets.rows import Rows

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxreplay._src.base.arguments import check_type
 from jaxreplay._src.base.optional import require
-from jaxreplay._src.datasets.fields import Fields
+from jaxreplay._src.datasets.keys import Fields
 from jaxreplay._src.datasets.rows import PartNumber
 from jaxreplay._src.files.npz import Path, local_file
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxreplay._src.datasets.fields import Fields
+from jaxreplay._src.datasets.keys import Fields
 
 STEP_FLAGS = ("terminals", "termination", "terminateds")
 RLDS_FLAGS = ("is_terminal", "is_last")

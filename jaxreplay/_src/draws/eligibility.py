@@ -36,7 +36,7 @@ class Eligibility:
 
     @property
     def trims_ends(self) -> bool:
-        """Whether some of an env's oldest or newest starts can have a mass and not be eligible."""
+        """Whether this leaves out some of an env's oldest or newest starts, which have a mass."""
         return self._waits or self.history > 0 or self.newest is not None
 
     def among(self, state: State) -> Eligible:
@@ -71,7 +71,7 @@ class Eligibility:
             return False
         if self.newest is not None and (count > 1 or self.history):
             return False
-        # An env's count only grows until it evicts. Even the shortest episodes then half fill it.
+        # An env's count only grows until it is full, or with early evictions at least half full.
         least_when_full = state.capacity_per_env // (2 if state.evicts_early else 1) - self.history
         return least_when_full >= count or not (self.history or state.evicts_early)
 

@@ -23,7 +23,7 @@ def continues(
     Args:
         previous_next_obs: A function, so that each comparison reads the store within its own
             kernel. A shared read would be copied to memory first.
-        all_identical: A quicker way to see that they all have the same bits. It may miss that.
+        all_identical: A quicker test that they all have the same bits, which may wrongly say no.
     """
 
     def within_rounding() -> Array:

@@ -32,7 +32,7 @@ from jaxreplay._src.storage.ring import Ring
 from jaxreplay._src.storage.shards import Shards, with_auto_axes
 
 if TYPE_CHECKING:
-    from jaxreplay._src.priorities.masses import Priorities
+    from jaxreplay._src.priorities.updates import Priorities
 
 
 class Offload(Protocol):

@@ -12,7 +12,7 @@ from jaxreplay._src.base.pytrees import map_rows
 from jaxreplay._src.contents.layout import check_arrays
 from jaxreplay._src.episodes.state import State
 from jaxreplay._src.functions.calls import check_state, jit_on_state
-from jaxreplay._src.priorities.masses import count_stray_masses
+from jaxreplay._src.priorities.updates import count_stray_masses
 
 
 def from_checkpoint[StateT: State](arrays: Mapping[str, Any], like: StateT) -> StateT:

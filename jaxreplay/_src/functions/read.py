@@ -15,7 +15,7 @@ from jaxreplay._src.episodes.state import State
 from jaxreplay._src.functions.calls import check_state, jit_on_state, map_index, shard_of
 from jaxreplay._src.functions.weights import probability_of, uniform_probability
 from jaxreplay._src.priorities.draw import sampler_for
-from jaxreplay._src.priorities.masses import masses_at
+from jaxreplay._src.priorities.updates import masses_at
 from jaxreplay._src.views.base import Batch, View, check_view, eligibility_of, read_row
 from jaxreplay._src.views.items import Items
 from jaxreplay._src.views.transitions import Transitions

@@ -116,7 +116,7 @@ def _in_all_envs(state: State, bookmark: Index | None, length: int) -> NewSteps:
     cursor = jax.tree.map(lambda leaf: leaf[None], state.cursor)
     time, env = jnp.indices((length, state.envs), jnp.int32)
     own_env = env[:1] + state.first_env
-    newer = cursor.size if bookmark is None else _steps_after(bookmark, own_env, cursor)
+    newer = cursor.size if bookmark is None else _written_since(bookmark, own_env, cursor)
     held = jnp.clip(newer, 0, cursor.size)
     position = Position.of(state, env, held - 1 - time, time < held)
 
@@ -137,13 +137,13 @@ def _in_all_envs(state: State, bookmark: Index | None, length: int) -> NewSteps:
     return NewSteps(steps, position.valid, last_read, newer - held, index, unread, closed)
 
 
-def _steps_after(bookmark: Index, env: Array, cursor: Cursor) -> Array:
+def _written_since(bookmark: Index, env: Array, cursor: Cursor) -> Array:
     """How many steps each `env` has written after `bookmark`; -1 if it has not written that one.
 
     Step counts have 64 bits, as an era and a serial. Their difference is capped to fit int32.
     """
     low = jnp.minimum(cursor.serial - bookmark.serial, _MAX_COUNT).astype(jnp.int32)
     high = (cursor.era_of(bookmark.serial) - bookmark.era).astype(jnp.int32)
-    # An index that names nothing stands before the first step of any env.
+    # An index of zeros is a bookmark for any env: it stands before the first step.
     is_own = (bookmark.env == env) | (bookmark.serial | bookmark.era == 0)
     return jnp.where(is_own & (high >= 0), jnp.where(high == 0, low, _MAX_COUNT), -1)

@@ -81,7 +81,7 @@ def _type_of(leaf: Array) -> tuple[Any, ...]:
 
 def _changed(name: str) -> ValueError:
     return ValueError(
-        f"batch.{name} is not as this buffer gives it, and relabeled rows would be. Relabel a "
-        "batch before transforming it or joining it with another buffer's, as "
+        f"batch.{name} differs from what this buffer holds: the batch was transformed or joined "
+        "with another buffer's, or update_rewards ran since the draw. Relabel it before that, as "
         "sample(..., hindsight=) does."
     )

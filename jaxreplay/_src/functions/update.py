@@ -14,7 +14,7 @@ from jaxreplay._src.episodes.state import State, check_has_episodes
 from jaxreplay._src.functions.calls import check_state
 from jaxreplay._src.functions.in_place import Write, write
 from jaxreplay._src.inputs.schema import conform_errors, conform_mask, index_axes
-from jaxreplay._src.priorities.masses import with_errors
+from jaxreplay._src.priorities.updates import with_errors
 
 
 def update_priorities[StateT: State](

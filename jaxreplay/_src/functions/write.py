@@ -17,7 +17,7 @@ from jaxreplay._src.functions.calls import check_state
 from jaxreplay._src.functions.in_place import Write, write
 from jaxreplay._src.inputs.schema import conform_errors, conform_mask
 from jaxreplay._src.inputs.step import Step
-from jaxreplay._src.priorities.masses import refresh_masses, with_first_errors
+from jaxreplay._src.priorities.updates import refresh_masses, with_new_step_errors
 
 
 def add[StateT: State](
@@ -140,7 +140,7 @@ def _append(state: State, steps: Any, mask: Array | None, errors: Array | None) 
         mask &= true_after(state.priorities.tree.levels[-1])
     append: Any = append_records if state.holds_items else append_steps
     state = refresh_masses(state, append(state, steps, mask), time=block[0])
-    return state if errors is None else with_first_errors(state, errors, mask)
+    return state if errors is None else with_new_step_errors(state, errors, mask)
 
 
 def _close(state: State, mask: Array | None) -> State:

@@ -32,7 +32,7 @@ NEVER_RAISES = "jaxreplay_never_raises"
 
 # A CPU reads a tape in place, but an accelerator is sent all of it per call, so gets a short one.
 _HOST_TAPE_BYTES, _ACCELERATOR_TAPE_BYTES = 2**19, 2**15
-# Each format is compiled into every call, so those that are no longer used are dropped in time.
+# Each format is compiled into every call. Past this many, they take turns in the last place.
 _MAX_FORMATS = 6
 _MAX_REHEARSED = 256
 _MAX_UNTRIED_BYTES = 2**28
@@ -145,7 +145,7 @@ class Keeper:
         known = self._tape.formats
         if len(known) == _MAX_FORMATS:
             self.flush()
-            known = ()
+            known = known[:-1]
         self._tape = Tape((*known, form), self._tape.min_bytes)
 
     def _call(self, call: _Call, leaves: Sequence[Any] = (), keys: int = 0) -> Any:

@@ -160,7 +160,7 @@ class Tape:
                 carry,
             )
 
-        # JAX 0.10: it copies the state around a `lax.switch`, so each format has a loop instead.
+        # XLA may copy the state around a `lax.switch`, so each format has a loop instead.
         def replay_runs(carry: _Carry) -> _Carry:
             return functools.reduce(replay_run, self.formats, carry)
 

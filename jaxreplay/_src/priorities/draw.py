@@ -9,8 +9,8 @@ from jaxreplay._src.base.gather import take
 from jaxreplay._src.draws.eligibility import Eligibility
 from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.state import State
-from jaxreplay._src.priorities.masses import masses_at
 from jaxreplay._src.priorities.tree_sampler import SlotRange, TreeSampler
+from jaxreplay._src.priorities.updates import masses_at
 
 
 def sampler_for(state: State, rule: Eligibility) -> TreeSampler:

@@ -84,6 +84,7 @@ class Packing:
         return column, start, reinterpret(values, dtype).reshape(count, self.leaves[number].size)
 
     def pack_first(self, leaf: Array) -> Array:
+        """The first leaf, a scalar, as the first word of the first column."""
         return reinterpret(leaf, self._columns[0].dtype)
 
     def unpack_first(self, word: Array) -> Array:

@@ -111,13 +111,13 @@ def _affected(before: State, after: State, starts: Starts, added: Array, time: i
     if starts.whole_episodes:  # The episode that was open may have ended.
         was_open = before.cursor.open_length[None]
         runs.append(run(added + was_open - 1, was_open, 1))
-    if after.evicts_early:  # Other evictions make way for a new step, in the same slot.
+    if after.evicts_early:  # An early eviction frees a slot that no new step overwrites.
         size = after.cursor.size[None]
         runs.append(run(size, before.cursor.size[None] + added - size, 2 * time))
     return jnp.concatenate(runs)
 
 
-def with_first_errors(state: State, errors: Array, mask: Array) -> State:
+def with_new_step_errors(state: State, errors: Array, mask: Array) -> State:
     """Sets the masses of the block of steps in `mask[time, envs]` that was just written."""
     if (old := state.priorities) is None:
         return state
