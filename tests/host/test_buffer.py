@@ -151,14 +151,18 @@ def test_one_program_serves_any_number_of_waiting_steps_in_place(compiled):
     assert use.alias_size_in_bytes >= buffer.nbytes > 200 * use.temp_size_in_bytes
 
 
-def test_more_kinds_of_write_than_are_kept(monkeypatch):
-    monkeypatch.setattr(keeper, "_MAX_FORMATS", 2)
-    buffer = jrp.Buffer(0, 4)
-    for t in range(3):
+def test_more_kinds_of_write_than_are_kept_stop_compiling(monkeypatch):
+    monkeypatch.setattr(keeper, "_MAX_FORMATS", 3)
+    buffer, programs = jrp.Buffer(0, 8), []
+    for t in range(6):
         buffer.add(t)
-        index = jrp.Index(*(np.full(t + 1, x, d) for x, d in [(0, "i"), (t + 1, "I"), (0, "I")]))
-        buffer.update_extras(index, np.full(t + 1, 10 + t))
-    assert read_all(buffer.snapshot(), jrp.Items()).data.tolist() == [10, 11, 12]
+        size = t % 3 + 1
+        index = jrp.Index(*(np.full(size, x, d) for x, d in [(0, "i"), (t + 1, "I"), (0, "I")]))
+        buffer.update_extras(index, np.full(size, 10 + t))
+        assert len(buffer) == t + 1
+        programs.append(len(buffer._keeper._programs))
+    assert programs[2] == programs[-1]
+    assert read_all(buffer.snapshot(), jrp.Items()).data.tolist() == list(range(10, 16))
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,8 @@ def test_stacked_consumed_and_abstract_states_have_pages():
     sizes = [int(jrp.size(state)) for state in states]
     assert f"(25,), each with {min(sizes)}..{max(sizes)} " in Page(stack(states)).texts[1]
     assert "abstract" in Page(jax.eval_shape(lambda: states[0])).texts[1]
+    only_floats = jax.tree.map(lambda x: x if x.dtype == "float32" else None, states[0])
+    assert "abstract" in repr(only_floats)
     jrp.end_episode(states[0], [True, True], donate=True)
     assert "donated" in Page(states[0]).texts[1]
 

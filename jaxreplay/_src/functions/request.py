@@ -148,7 +148,7 @@ def shortage(state: State, request: Request) -> ValueError:
     remedy = (
         "Add steps first"
         if request.newest is None
-        else "Raise newest, or add steps if the buffer holds fewer"
+        else "Raise newest, which the envs share, or add steps if the buffer holds fewer"
     )
     return ValueError(
         f"This draw needs {needed} transition(s), but {cause}. {remedy}; can_sample says when "

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._src.base.arguments import positive_int
+from jaxreplay._src.base.arguments import check_type, positive_int
 from jaxreplay._src.base.pytrees import is_concrete, map_rows, record, select, zero_unless
 from jaxreplay._src.episodes.index import Index, check_index
 from jaxreplay._src.episodes.position import Position
@@ -81,6 +81,7 @@ def since(state: State, bookmark: Index | None, length: int) -> NewSteps:
     check_state(state)
     envs = tuple(state.schema.axes.values())
     if bookmark is not None:
+        check_type("bookmark", bookmark, Index, "Pass the last result's .bookmark, or None.")
         check_index(bookmark)
         if np.shape(bookmark.env) != envs:
             raise ValueError(

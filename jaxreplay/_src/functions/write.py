@@ -108,7 +108,7 @@ def append_write(state: State, steps: Any, mask: Any, errors: Any, *, timed: boo
     check_takes_steps(state)
     steps, mask = state.schema.conform(steps, mask, timed=timed)
     if errors is not None:
-        errors = conform_errors(errors, state.schema.leading_axes(steps), "the steps' mask")
+        errors = conform_errors(errors, state.schema.leading_axes(steps), "the steps' leading axes")
     return Write(_append, (steps, mask, errors if state.priorities else None), env_axis=int(timed))
 
 

@@ -141,9 +141,12 @@ def _result(name: str, function: StepFunction, arguments: tuple[Any, ...], store
         ) from error
     result = jnp.asarray(as_array(f"The result of {name}", value))
     if result.shape != stored.shape:
+        remedy = "reduce over the goal's axes"
+        if result.ndim < stored.ndim:
+            remedy = "return a value for each entry of the stored one, such as one per agent"
         raise ValueError(
             f"{name} must return shape {stored.shape}, got {result.shape}. It is called on one "
-            "step, with no batch axis, so reduce over the goal's axes."
+            f"step, with no batch axis, so {remedy}."
         )
     return result.astype(stored.dtype)
 

@@ -51,8 +51,9 @@ class Schema:
             if arrays[name].shape not in shapes:
                 raise ValueError(
                     f"example.{name} must be a scalar, got shape {arrays[name].shape}. The example "
-                    "is one step of one env, with no batch axis. With several agents, terminated "
-                    "may have a flag for each, in the shape of reward; truncated is one for all."
+                    "is one step of one env, with no batch axis. With several agents, truncated "
+                    "is one for all, and terminated may have a flag for each, in the shape of "
+                    f"example.reward, which is {arrays['reward'].shape}."
                 )
             arrays[name] = jax.ShapeDtypeStruct(arrays[name].shape, jnp.bool_)
         if not jnp.issubdtype(arrays["reward"].dtype, jnp.floating):
@@ -149,10 +150,9 @@ class Schema:
     def conform_rewards(self, rewards: Any, mask: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
         """`conform` for new rewards of the transitions of an index with this `shape`."""
         stored, axes = self.example.reward, index_axes(shape)
-        rewards, mask = (
-            _with_shape("rewards", rewards, axes, stored.shape),
-            conform_mask(mask, axes),
-        )
+        hint = " For the steps of sequences, pass batch.step_index."
+        rewards = _with_shape("rewards", rewards, axes, stored.shape, hint)
+        mask = conform_mask(mask, axes)
         return cast("rewards", rewards, stored.dtype, mask, any_number=True), mask
 
     def _time(self, name: str, values: list[Any]) -> int:
@@ -197,7 +197,8 @@ def index_axes(shape: tuple[int, ...]) -> dict[str, int]:
 def conform_mask(mask: Any, axes: dict[str, int]) -> Any:
     if mask is None:
         return None
-    return cast("mask", _with_shape("mask", mask, axes, ()), np.dtype(bool), any_number=True)
+    mask = _with_shape("mask", mask, axes, (), " A mask has one flag per step, for all its agents.")
+    return cast("mask", mask, np.dtype(bool), any_number=True)
 
 
 def conform_errors(errors: Any, shape: tuple[int, ...], shape_of: str) -> Any:
@@ -205,8 +206,8 @@ def conform_errors(errors: Any, shape: tuple[int, ...], shape_of: str) -> Any:
     errors = as_array("errors", errors)
     if errors.shape != shape:
         raise ValueError(
-            f"errors must have the shape of {shape_of}, {shape}, got {errors.shape}. Reduce them "
-            "to one number for each transition."
+            f"errors must have the shape of {shape_of}, {shape}, got {errors.shape}. Give exactly "
+            "one number per transition: reduce any further axes, and repeat a shared value."
         )
     if not is_real(errors.dtype):
         raise TypeError(f"errors must be real numbers, got {errors.dtype}.")
@@ -237,13 +238,15 @@ def _describe(name: str, value: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, dtype)
 
 
-def _with_shape(name: str, value: Any, axes: dict[str, int], shape: tuple[int, ...]) -> Any:
+def _with_shape(
+    name: str, value: Any, axes: dict[str, int], shape: tuple[int, ...], hint: str = ""
+) -> Any:
     array = as_array(name, value)
     expected = (*axes.values(), *shape)
     if array.shape != expected:
         parts = [f"{axis}={size}" for axis, size in axes.items()] or ["no env axis"]
         raise ValueError(
             f"{name} must have shape {expected} ({', '.join(parts)}, then {shape} for one step), "
-            f"got {array.shape}. Reshape it, or check the example and num_envs given to init."
+            f"got {array.shape}. Reshape it, or check the example and num_envs given to init.{hint}"
         )
     return array
