@@ -157,7 +157,7 @@ def test_the_gpu_program_has_no_callback_loop_copy_or_prefetch():
     state = abstract_state(8)
     traced = jax.jit(add_then_sample).trace(state, steps_like(state))
     cpu, gpu = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda"))
-    assert not re.search("custom_call|stablehlo.while|optimization_barrier", gpu)
+    assert not re.search("custom_call|stablehlo.while", gpu)
     # Only calls and writes have results of the storage's size.
     large = re.findall(r"= (\S+)[ (].*(?:->|:) tensor<\d{7,}[^<]*$", gpu, re.MULTILINE)
     assert set(large) <= {"call"}

@@ -1,4 +1,4 @@
-"""Ways to keep XLA's CPU compiler from repeating work and from copying the store."""
+"""Ways to keep XLA from repeating work and from making copies."""
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,21 @@ def computed_once[T](values: T) -> T:
         return lax.cond(lax.optimization_barrier(True), lambda: values, lambda: zeros)
 
     return lax.platform_dependent(cpu=behind_branch, default=lambda: values)
+
+
+def copied_together[T](integers: T) -> T:
+    """A copy of a pytree of 32-bit integers of one shape, which a GPU makes in one kernel.
+
+    XLA copies each array that is still read after its update, and on a GPU each copy costs a
+    launch. Reading from this one copy leaves it none to make.
+    """
+
+    def through_one_array() -> T:
+        leaves, treedef = jax.tree.flatten(integers)
+        stacked = lax.optimization_barrier(jnp.stack(leaves, dtype=jnp.uint32))
+        return treedef.unflatten(x.astype(y.dtype) for x, y in zip(stacked, leaves, strict=True))
+
+    return lax.platform_dependent(cpu=lambda: integers, default=through_one_array)
 
 
 def true_after(values: Array) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.base.arguments import Numbers
-from jaxreplay._src.base.compiler import true_after
+from jaxreplay._src.base.compiler import copied_together, true_after
 from jaxreplay._src.base.pytrees import PyTree
 from jaxreplay._src.draws.starts import Starts
 from jaxreplay._src.episodes.append import append_records, append_steps, close_episodes
@@ -138,6 +138,7 @@ def _append(state: State, steps: Any, mask: Array | None, errors: Array | None) 
         mask &= true_after(state.cursor.size)
     if state.priorities and state.priorities.starts != Starts():
         mask &= true_after(state.priorities.tree.levels[-1])
+    state = state.replace(cursor=copied_together(state.cursor))
     append: Any = append_records if state.holds_items else append_steps
     state = refresh_masses(state, append(state, steps, mask), time=block[0])
     return state if errors is None else with_new_step_errors(state, errors, mask)
