@@ -34,6 +34,7 @@ def runs():
                 yield pytest.param([*earlier, block], id="-".join([page, *needed]))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("blocks", list(runs()))
 def test_code_blocks_run_and_their_assertions_hold(blocks, tmp_path, monkeypatch):

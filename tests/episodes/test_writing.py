@@ -177,6 +177,7 @@ def test_repr():
     assert "donated" in repr(state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("envs", [3, 600], ids=["env-major", "time-major"])
 def test_large_rings(envs):
     """Large rings have their own layout and are read with a prefetch."""

@@ -69,6 +69,7 @@ def test_a_file_holds_the_steps_in_order_and_numpy_reads_it(path, adds, held):
     assert read_all(jrp.load(path.with_name("again.npz"))).obs.tolist() == held
 
 
+@pytest.mark.slow
 def test_a_deep_tree_and_counters_past_2_to_the_32(path):
     rng, state = np.random.default_rng(0), jrp.init_items(0, 99_000, priority=jrp.Priority())
     cursor = state.cursor.replace(serial=jnp.array([2**32 - 3], jnp.uint32))
@@ -110,6 +111,7 @@ def test_custom_nodes_need_a_template(path):
         jrp.load(path, like=dataclasses.replace(example, obs=Position(1.0), next_obs=Position(1.0)))
 
 
+@pytest.mark.slow
 def test_a_stack_of_states(path):
     options = {"mean_episode_length": 4, "priority": jrp.Priority(0.5, 0.1, VIEW)}
     states = [s for s, _ in itertools.islice(random_history(0, 16, 2, **options), 1, None, 4)]

@@ -131,6 +131,7 @@ def test_after_every_write(capacity, envs, mean_episode_length):
         assert f"episodes={model.episodes()}," in repr(state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mean_episode_length", [None, 4])
 @pytest.mark.parametrize("capacity", [6, 40])
 def test_resize(capacity, mean_episode_length):
@@ -199,6 +200,7 @@ def test_goals(strategy):
             assert_drawn_with(goal_chances(model, env, t, *strategy), outcomes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", ["zeros", "edge"])
 def test_stacked_goals(padding):
     def draw(state, key):
@@ -228,6 +230,7 @@ def reward(achieved, goal, step):
     return jnp.where(achieved == goal, 8, 0) - step.action
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("view", "strategy", "terminated_fn"),
     [
@@ -264,6 +267,7 @@ def test_relabeled_rows_are_as_if_recorded_under_the_goal(view, strategy, termin
     assert_drawn_with({True: 0.8, False: 0.2}, relabeled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["everything", "episodes"])
 def test_hindsight_in_a_draw_equals_relabeling_it(name):
     hindsight = jrp.Hindsight(reward, reached, goals.Offset(jnp.arange(12).reshape(2, 6) % 3))
@@ -279,6 +283,7 @@ def test_hindsight_in_a_draw_equals_relabeling_it(name):
     assert any(batch.relabeled.any() for batch, _ in results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "priority"),
     [("everything", None), ("sparse", None), ("cross", jrp.Priority(view=VIEWS["cross"]))],

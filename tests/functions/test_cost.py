@@ -95,6 +95,7 @@ PRIORITY = {"priority": jrp.Priority()}
 TIGHT = {"mean_episode_length": 50}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "envs", "options"),
     [
@@ -115,6 +116,7 @@ def test_a_scan_copies_no_storage(body, envs, options):
     assert_in_place(functools.partial(lax.scan, body), state, steps_like(state, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "envs"), [(add_sample_update, None), (sample_act_add, 8), (sample_inside_cond, None)]
 )

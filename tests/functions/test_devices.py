@@ -9,6 +9,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jrp
 
+pytestmark = pytest.mark.slow
+
 HINDSIGHT = jrp.Hindsight(
     lambda achieved, goal, _: achieved == goal,
     achieved_goal=lambda obs: obs,

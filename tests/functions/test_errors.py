@@ -82,7 +82,7 @@ def relabel(state, batch):
         (lambda _: jrp.init(EXAMPLE, 2**40), "capacity must be at most"),
         (lambda _: jrp.init(EXAMPLE, 4, num_envs=0), "num_envs must be at least 1"),
         (lambda _: jrp.init(EXAMPLE, 4, mean_episode_length=0), "mean_episode_length must be"),
-        (lambda _: jrp.init(GOOD, 4, num_envs=2), "example.terminated must be a scalar"),
+        (lambda _: jrp.init(GOOD, 4, num_envs=2), "example.truncated must be a scalar"),
         (lambda _: jrp.init(vars(EXAMPLE), 4), "example must be of type Step"),
         (lambda _: jrp.init(scalar_step(0, 0.5), 4), "example.obs and example.next_obs"),
         (lambda _: jrp.Transitions(0), "n_steps must be at least 1"),
@@ -129,7 +129,7 @@ def relabel(state, batch):
         (lambda s: relabel(s, {}), "batch must be of type Batch"),
         (
             lambda s: relabel(s, dataclasses.replace(jrp.sample(s, KEY, 2), obs=jnp.zeros(2))),
-            "batch.obs.*before transforming",
+            "batch.obs differs.*transformed",
         ),
         (
             lambda s: jrp.relabel(s, KEY, jrp.sample(s, KEY, 2), jrp.Hindsight(max)),

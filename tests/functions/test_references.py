@@ -33,6 +33,7 @@ def d3rlpy_steps(data, episode):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", D3RLPY["sets"], ids=lambda data: data["name"])
 def test_d3rlpy_pickers(data):
     steps = [step for episode in data["episodes"] for step in d3rlpy_steps(data, episode)]
@@ -95,6 +96,7 @@ def nnabla_row(row):
     return [float(x) for x in (row.obs, row.action, row.reward, not row.terminated, row.next_obs)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", NNABLA["scenarios"], ids=lambda s: str(s["capacity"]))
 def test_nnabla_order_and_reads_by_position(scenario):
     state = jrp.init(nnabla_step(0), scenario["capacity"] or 4)
@@ -194,6 +196,7 @@ def recorded(row):
     return set(zip(row["goals"], row["rewards"], row["dones"], strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", HER["scenarios"], ids=lambda scenario: scenario["name"])
 @pytest.mark.parametrize("system", ["nnabla_rl", "stable_baselines3"])
 def test_hindsight_goals(scenario, system):
@@ -227,6 +230,7 @@ def test_coach_goals(scenario):
             assert theirs == mine if strategy == "episode" else theirs <= mine
 
 
+@pytest.mark.slow
 def test_coach_copies_at_store_time():
     scenario = HER["scenarios"][0]
     steps = her_steps(scenario)

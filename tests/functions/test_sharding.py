@@ -20,6 +20,8 @@ from model import transition
 import jaxreplay as jrp
 from jaxreplay import goals
 
+pytestmark = pytest.mark.slow
+
 AS_GIVEN = jrp.Priority(alpha=1, epsilon=0)
 VIEW = jrp.Transitions(2, 0.5)
 

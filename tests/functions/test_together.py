@@ -3,9 +3,12 @@
 import chex
 import jax
 import numpy as np
+import pytest
 from helpers import KEY, as_step, random_steps, stack
 
 import jaxreplay as jrp
+
+pytestmark = pytest.mark.slow
 
 SOURCES = [random_steps(env, 0.2, agents=2) for env in range(2)]
 EXAMPLE = as_step(next(SOURCES[0]))

@@ -59,6 +59,7 @@ def assert_same(a, b):
     chex.assert_trees_all_close(a, b, rtol=2e-7)  # XLA may round a probability either way.
 
 
+@pytest.mark.slow
 def test_jit_scan_and_cond_equal_eager(x64):
     def in_cond(state, inputs):
         skipped = jax.tree.map(jnp.zeros_like, jax.eval_shape(cycle, state, inputs)[1])
@@ -70,6 +71,7 @@ def test_jit_scan_and_cond_equal_eager(x64):
     assert_same(jax.jit(functools.partial(run, body=in_cond))(KEY), eager)
 
 
+@pytest.mark.slow
 def test_vmap_over_one_buffer_an_env():
     one_env = functools.partial(run, num_envs=None)
     keys = jax.random.split(KEY, ENVS)
@@ -96,6 +98,7 @@ def test_legacy_and_other_keys():
     assert (a.obs["id"] != b.obs["id"]).any()
 
 
+@pytest.mark.slow
 def test_types_are_stable_as_a_carry(x64):
     def types(tree):
         return jax.tree.map(jax.typeof, tree)
@@ -147,6 +150,7 @@ def test_a_guarded_draw_from_a_closed_over_empty_buffer():
     assert reward == -1
 
 
+@pytest.mark.slow
 def test_without_jit_for_debugging():
     def plain_cycle():
         return jrp.sample(jrp.add(jrp.init(EXAMPLE, 10), pick(STEPS, 0, 0)), KEY, ())

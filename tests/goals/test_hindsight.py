@@ -185,7 +185,7 @@ def test_a_transformed_batch_is_refused_and_an_older_one_is_not(view):
     batch = jrp.sample(state, KEY, 16, view)
     for name in ("reward", "obs", "action", "next_obs"):
         scaled = jax.tree.map(lambda leaf: 100 * leaf, getattr(batch, name))
-        with pytest.raises(ValueError, match=rf"batch\.{name} is not as.*before transforming"):
+        with pytest.raises(ValueError, match=rf"batch\.{name} differs.*Relabel it before"):
             jrp.relabel(state, KEY, dataclasses.replace(batch, **{name: scaled}), hindsight)
 
     with pytest.raises(ValueError, match=r"batch\.reward is not as"):

@@ -59,6 +59,7 @@ def compiled(monkeypatch):
     return analyses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "draw"),
     [
@@ -135,6 +136,7 @@ def test_arrays_may_be_reused_and_long_blocks_keep_their_place():
     assert read_all(buffer.snapshot(), jrp.Items()).data.ravel().tolist() == list(range(1, 1505))
 
 
+@pytest.mark.slow
 def test_one_program_serves_any_number_of_waiting_steps_in_place(compiled):
     example = jrp.Step(np.zeros(9), 0, 0.0, np.zeros(9), False, False, extras=0.0)
     buffer = jrp.Buffer(example, 2**20, priority=jrp.Priority(), mean_episode_length=50)
@@ -313,6 +315,7 @@ def test_files_snapshots_and_imports(tmp_path):
     assert set(offline.sample(9).obs.tolist()) == {0, 1}
 
 
+@pytest.mark.slow
 def test_it_is_shown_and_inspected_as_its_state_is():
     plots = pytest.importorskip("jaxreplay.plots")
     buffer = counting(priority=jrp.Priority())

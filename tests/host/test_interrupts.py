@@ -137,6 +137,7 @@ def test_a_handler_may_use_the_buffer():
     assert read_all(buffer.snapshot()).obs.tolist() == list(range(2000))
 
 
+@pytest.mark.slow
 def test_two_actors_and_a_learner_lose_nothing():
     buffer = jrp.Buffer(scalar_step(), 4000, num_envs=2, priority=jrp.Priority())
 
@@ -161,6 +162,7 @@ def test_two_actors_and_a_learner_lose_nothing():
         assert read_all(buffer.snapshot(), env=env).obs.tolist() == list(range(1500))
 
 
+@pytest.mark.slow
 def test_a_learner_thread_beside_a_recorder():
     env = Recorder(Endless(), CAPACITY, priority=jrp.Priority())
     env.reset()

@@ -100,6 +100,7 @@ def test_automatic_manual_and_partial_resets(mode, stride):
     assert_holds_logs(env)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_async_env_that_is_reset_at_an_episodes_end(shared_memory):

@@ -44,6 +44,7 @@ def chances(state):
 OWN = [0, 2, -5, 11, math.nan]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("view", "has_mass", "mean_episode_length", "errors"),
     [
@@ -90,6 +91,7 @@ def test_masses_follow_every_write(view, has_mass, mean_episode_length, errors):
                 np.testing.assert_allclose(batch.weight, weights / weights.max(), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("envs", "slots"), [(1, 70_001), (3, 5000), (300, 17)])
 def test_a_range_of_a_deep_tree_is_drawn_from_exactly(envs, slots):
     @jax.jit
@@ -275,7 +277,7 @@ def test_without_any_mass_traced_rows_are_invalid():
         (lambda s: jrp.sample(s, KEY, 1, jrp.Sequences(2, "cross", 2)), r"Priority\(view="),
         (lambda s: jrp.sample(s, KEY, 1, jrp.Episodes(2)), r"Priority\(view="),
         (lambda s: jrp.can_sample(s, 1, jrp.Episodes(2)), r"Priority\(view=.*can_sample"),
-        (lambda s: jrp.add(s, scalar_step(), errors=[1], donate=True), r"mask, \(\)"),
+        (lambda s: jrp.add(s, scalar_step(), errors=[1], donate=True), r"axes, \(\)"),
         (lambda s: jrp.sample(s, KEY, 1, newest=0), "newest must be at least 1"),
         (lambda s: jrp.sample(s, KEY, 1, newest=0.5), "newest must hold integers"),
         (lambda s: jrp.sample(s, KEY, 1, beta=-1), "beta must be between"),

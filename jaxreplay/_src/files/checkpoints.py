@@ -30,10 +30,10 @@ def from_checkpoint[StateT: State](arrays: Mapping[str, Any], like: StateT) -> S
         ValueError: If the checkpoint does not fit the settings of `like`.
 
     Examples:
-        >>> import tempfile, orbax.checkpoint as ocp, jaxreplay as jrp
+        >>> import tempfile, jax, orbax.checkpoint as ocp, jaxreplay as jrp
         >>> like = jrp.init_items(0, capacity=10)
         >>> with tempfile.TemporaryDirectory() as folder, ocp.PyTreeCheckpointer() as checkpointer:
-        ...     checkpointer.save(f"{folder}/1", {"buffer": jrp.add(like, 7)})
+        ...     checkpointer.save(f"{folder}/1", {"buffer": jax.device_get(jrp.add(like, 7))})
         ...     arrays = checkpointer.restore(f"{folder}/1")["buffer"]
         >>> int(jrp.size(jrp.from_checkpoint(arrays, like)))
         1
