@@ -1,4 +1,4 @@
-"""Draws the README's chart from the JSON of `algorithms.py`: one file, or one per JAX version."""
+"""Draws the README's chart from the JSON of `algorithms.py`."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ GROUPS = {
     "python": "Vectors, from a Python loop",
     "pixels": "Pixels, from a Python loop",
 }
-STYLES = [("#1f6fb4", "o"), ("#d9730d", "s")]
+BLUE = "#1f6fb4"
 TICKS = [0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128]
 
 
@@ -24,52 +24,35 @@ def peer_name(contender: str) -> str:
     return "a NumPy sampler" if library == "NumPy" else library
 
 
-def draw_workload(axes: Axes, y: float, found: list[tuple[str, np.ndarray] | None]) -> None:
-    for i, fastest in enumerate(found):
-        if fastest is None:
-            continue
-        (color, marker), height = STYLES[i], y + 0.42 * (i - (len(found) - 1) / 2)
-        low, middle, high = np.percentile(fastest[1], [25, 50, 75])
-        axes.plot([1, middle], [height] * 2, color=color, alpha=0.18, lw=7, solid_capstyle="butt")
-        axes.plot([low, high], [height] * 2, color=color, lw=1.6)
-        axes.plot(middle, height, marker, color=color, markersize=4.5)
-        label = f"{middle:.1f}\N{MULTIPLICATION SIGN} {peer_name(fastest[0])}"
-        axes.annotate(
-            label, (max(high, 1), height), (7, 0), textcoords="offset points", va="center", size=8.5
-        )
+def draw_workload(axes: Axes, y: float, peer: str, quartiles: np.ndarray) -> None:
+    low, middle, high = quartiles
+    axes.plot([1, middle], [y, y], color=BLUE, alpha=0.18, lw=11, solid_capstyle="butt")
+    axes.plot([low, high], [y, y], color=BLUE, lw=1.6)
+    axes.plot(middle, y, "o", color=BLUE, markersize=4.5)
+    label = f"{middle:.1f}\N{MULTIPLICATION SIGN} {peer_name(peer)}"
+    axes.annotate(label, (max(high, 1), y), (7, 0), textcoords="offset points", va="center")
 
 
-def draw(runs: list[dict[str, Any]]) -> Figure:
-    groups = {name: work["group"] for run in runs for name, work in run["workloads"].items()}
-    figure = Figure(
-        figsize=(8, 2.2 + 0.2 * (len(runs) + 1) * len(groups) * 0.8), layout="constrained"
-    )
+def draw(run: dict[str, Any]) -> Figure:
+    workloads = run["workloads"]
+    figure = Figure(figsize=(8, 2 + 0.3 * len(workloads)), layout="constrained")
     axes, y, rows, ratios = figure.subplots(), 0.0, {}, [1.0]
     for group, title in GROUPS.items():
-        if group not in groups.values():
+        names = [name for name in workloads if workloads[name]["group"] == group]
+        if not names:
             continue
         box = {"facecolor": "white", "edgecolor": "none", "pad": 2}
-        axes.text(
-            -0.14,
-            y,
-            title,
-            transform=axes.get_yaxis_transform(),
-            weight="bold",
-            va="center",
-            bbox=box,
-        )
-        for name in (name for name in groups if groups[name] == group):
-            y += 1 if rows and max(rows.values()) == y else 0.8
-            cells = [run["workloads"].get(name, {}).get("contenders", {}) for run in runs]
-            found = [fastest_peer(cell) for cell in cells]
-            draw_workload(axes, y, found)
-            ratios += [q for peer in found if peer for q in np.percentile(peer[1], [25, 75])]
-            rows[name] = y
-        y += 1.1
+        place = axes.get_yaxis_transform()
+        axes.text(-0.14, y, title, transform=place, weight="bold", va="center", bbox=box)
+        for name in names:
+            rows[name] = y = y + 1
+            if fastest := fastest_peer(workloads[name]["contenders"]):
+                quartiles = np.percentile(fastest[1], [25, 50, 75])
+                draw_workload(axes, y, fastest[0], quartiles)
+                ratios += list(quartiles)
+        y += 1.4
 
-    for run, (color, marker) in zip(runs, STYLES, strict=False):
-        axes.plot([], [], marker=marker, color=color, markersize=4.5, label=run["machine"])
-    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    figure.supxlabel(run["machine"], fontsize=9, color="0.4")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
     axes.set_xticks(TICKS, [f"{tick:g}\N{MULTIPLICATION SIGN}" for tick in TICKS])
@@ -88,12 +71,10 @@ def draw(runs: list[dict[str, Any]]) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=pathlib.Path)
+    parser.add_argument("file", type=pathlib.Path)
     parser.add_argument("--output", type=pathlib.Path, default="speed.png")
     args = parser.parse_args()
-    if len(args.files) > len(STYLES):
-        parser.error(f"give at most {len(STYLES)} files")
-    draw([json.loads(path.read_text()) for path in args.files]).savefig(args.output, dpi=130)
+    draw(json.loads(args.file.read_text())).savefig(args.output, dpi=130)
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def test_hindsight_ends_the_episode_for_all_and_keeps_a_death():
 
 
 def test_flags_and_rewards_that_do_not_fit_say_what_to_do():
-    with pytest.raises(ValueError, match="in the shape of example.reward"):
+    with pytest.raises(ValueError, match=r"in the shape of example\.reward"):
         jrp.init(jrp.Step(0, 0, 0.0, 0, np.zeros(2, bool), False), 4)
     with pytest.raises(TypeError, match=r"reward must be one number or array.*jnp\.stack"):
         jrp.init(jrp.Step(0, 0, {"agent_0": 0.0, "agent_1": 0.0}, 0, False, False), 4)
