@@ -20,7 +20,6 @@ import kernels
 import report
 from jax import Array, lax
 from jax.experimental import topologies
-from jax.sharding import SingleDeviceSharding
 from jax_peers import flashbax_buffers
 from ours import buffer_for
 from published import ALGORITHMS
@@ -69,8 +68,9 @@ def compiled(work: Workload, buffer: Buffer, device: Any) -> Any:
         carry = state, accumulator(buffer, state), jnp.int32(0)
         return carry, jax.random.split(jax.random.key(0), CYCLES)
 
+    sharding = jax.sharding.make_single_device_sharding(device)
     shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=SingleDeviceSharding(device)),
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         jax.eval_shape(arguments, buffer.state),
     )
     return jax.jit(scan, donate_argnums=0).lower(*shapes).compile()
