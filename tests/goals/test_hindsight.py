@@ -188,7 +188,7 @@ def test_a_transformed_batch_is_refused_and_an_older_one_is_not(view):
         with pytest.raises(ValueError, match=rf"batch\.{name} differs.*Relabel it before"):
             jrp.relabel(state, KEY, dataclasses.replace(batch, **{name: scaled}), hindsight)
 
-    with pytest.raises(ValueError, match=r"batch\.reward is not as"):
+    with pytest.raises(ValueError, match=r"batch\.reward differs"):
         jrp.relabel(state, KEY, batch.replace(reward=batch.reward * np.nan), hindsight)
 
     # Since the draw, windows have grown, a step was evicted, and extras have changed.
