@@ -29,7 +29,8 @@ def copied_together[T](integers: T) -> T:
     def through_one_array() -> T:
         leaves, treedef = jax.tree.flatten(integers)
         stacked = lax.optimization_barrier(jnp.stack(leaves, dtype=jnp.uint32))
-        return treedef.unflatten(x.astype(y.dtype) for x, y in zip(stacked, leaves, strict=True))
+        copies = [x.astype(y.dtype) for x, y in zip(stacked, leaves, strict=True)]
+        return jax.tree.unflatten(treedef, copies)
 
     return lax.platform_dependent(cpu=lambda: integers, default=through_one_array)
 
