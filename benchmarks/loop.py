@@ -97,9 +97,12 @@ def ours(work: Workload, device: Any, method: str, steps: list[jrp.Step]) -> Con
     return training(work, host, stream, learn, first_params())
 
 
-def peers(work: Workload, steps: list[jrp.Step]) -> Iterator[tuple[str, HostBuffer, list[Any]]]:
-    if work.hindsight or work.view.n_steps > 1:
+def peers(
+    work: Workload, steps: list[jrp.Step], names: list[str]
+) -> Iterator[tuple[str, HostBuffer, list[Any]]]:
+    if "stable_baselines3" in names and (work.hindsight or work.view.n_steps > 1):
         yield "Stable-Baselines3", baselines_buffer(work, first_env(steps[0])), steps
+    if "cpprb" not in names or work.hindsight or work.view.n_steps > 1:
         return
     yield "cpprb", cpprb_buffer(work, first_env(steps[0])), steps
     if work.obs == ATARI.obs and work.envs == 1:
@@ -112,10 +115,12 @@ def peers(work: Workload, steps: list[jrp.Step]) -> Iterator[tuple[str, HostBuff
         yield "cpprb, compressed", buffer, steps
 
 
-def learning_cell(work: Workload, device: Any, method: str = "sample") -> dict[str, Contender]:
+def learning_cell(
+    work: Workload, device: Any, names: list[str], method: str = "sample"
+) -> dict[str, Contender]:
     steps = env_steps(work)
     contenders = {"jaxreplay": ours(work, device, method, steps)}
-    for name, buffer, their_steps in peers(work, steps):
+    for name, buffer, their_steps in peers(work, steps, names):
         stream = fill(work, buffer, their_steps)
         contenders[name] = training(work, buffer, stream, learn, first_params())
     return contenders
@@ -148,7 +153,7 @@ class Replay(gymnasium.vector.VectorEnv):
         return next(self._results)
 
 
-def recording_cell(work: Workload, device: Any) -> dict[str, Contender]:
+def recording_cell(work: Workload, device: Any, names: list[str]) -> dict[str, Contender]:
     steps, options = env_steps(work), {}
     if work.obs == ATARI.obs:
         options = {"frame_axis": 0, "mean_episode_length": work.episode_length}
@@ -158,13 +163,15 @@ def recording_cell(work: Workload, device: Any) -> dict[str, Contender]:
     for _ in range(work.capacity // work.envs + 1):
         step()
     contenders = {"jaxreplay": timed(step, env.buffer.__len__)}
-    for name, buffer, their_steps in peers(work, steps):
+    for name, buffer, their_steps in peers(work, steps, names):
         stream = fill(work, buffer, their_steps)
         contenders[name] = timed(lambda b=buffer, s=stream: b.add(next(s)), lambda: None)
     return contenders
 
 
-def cells(device: Any, tiny: bool) -> Iterator[tuple[str, Callable[[], dict[str, Contender]]]]:
+def cells(
+    device: Any, names: list[str], tiny: bool
+) -> Iterator[tuple[str, Callable[[], dict[str, Contender]]]]:
     for (data, sizes), envs in itertools.product([("vectors", VECTORS), ("Atari", ATARI)], (1, 64)):
         work = functools.partial(dataclasses.replace, sizes, envs=envs)
         cycles = {
@@ -182,18 +189,19 @@ def cells(device: Any, tiny: bool) -> Iterator[tuple[str, Callable[[], dict[str,
             name = f"{cycle}, {data}, {envs} env{'s' * (envs > 1)}"
             if not tiny or name in TINY:
                 workload = workload.tiny() if tiny else workload
-                yield name, functools.partial(cell, workload, device, *method)
+                yield name, functools.partial(cell, workload, device, names, *method)
 
 
 def main() -> None:
-    parser = command.parser(__doc__, rounds=21)
+    parser = command.parser(__doc__, rounds=21, peers=["cpprb", "stable_baselines3"])
     parser.add_argument("only", nargs="*", default=[""], help="parts of the names of cells to run")
     parser.add_argument(
         "--host-memory", action="store_true", help="beside an accelerator, keep the buffer off it"
     )
     args = command.parse(parser)
     print(machine(), report.header("Cycle", "µs", "Fastest peer", "µs", "Speed-up"), sep="\n\n")
-    for name, contenders in cells(jax.devices("cpu")[0] if args.host_memory else None, args.tiny):
+    device = jax.devices("cpu")[0] if args.host_memory else None
+    for name, contenders in cells(device, args.peers, args.tiny):
         if any(part in name for part in args.only):
             cell = figures(contenders(), args.rounds)
             print(report.line(name, *report.comparison(cell)), flush=True)
