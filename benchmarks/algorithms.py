@@ -76,7 +76,7 @@ def ours_from_python(work: Workload, method: str) -> Contender:
     state = filled(work, core.state, core.add)
     total, buffer = accumulator(core, state), jrp.Buffer.from_state(state)
     if method == "apply":
-        train = functools.partial(buffer.apply, train_step(core))
+        train = functools.partial(buffer.apply, train_step(core), donate=True)
         return cycles_of(work, HostBuffer(buffer.add), stream, train, total)
     batches = buffer.batches(work.batch_size, work.view, **draw_options(work))
     host = HostBuffer(buffer.add, lambda: (work.used(next(batches)), None))

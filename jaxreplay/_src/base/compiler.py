@@ -8,15 +8,12 @@ from jax import Array, lax
 def computed_once[T](values: T) -> T:
     """`values`, worked out in a kernel of their own.
 
-    XLA would otherwise copy their computation into each kernel that uses them. JAX 0.10 does so
-    even across `lax.optimization_barrier`, but never across a branch that it cannot resolve.
+    On a CPU, XLA would otherwise copy their computation into each kernel that uses them. On a GPU
+    that costs less than another launch.
     """
-
-    def behind_branch() -> T:
-        zeros = jax.tree.map(jnp.zeros_like, values)
-        return lax.cond(lax.optimization_barrier(True), lambda: values, lambda: zeros)
-
-    return lax.platform_dependent(cpu=behind_branch, default=lambda: values)
+    return lax.platform_dependent(
+        cpu=lambda: lax.optimization_barrier(values), default=lambda: values
+    )
 
 
 def copied_together[T](integers: T) -> T:

@@ -493,13 +493,17 @@ class Buffer[DefaultBatch = Any]:
         draw = functools.partial(self._launch, _DrawSeveral(ahead), request, keys=ahead)
         return Batches(draw, lambda group: self._deliver(request, group()), self._keeper.lock)
 
-    def apply[T](self, function: Callable[..., tuple[State, T]], *arguments: Any) -> T:
+    def apply[T](
+        self, function: Callable[..., tuple[State, T]], *arguments: Any, donate: bool = False
+    ) -> T:
         """Runs your own function on the state, compiled and in place, after the waiting writes.
 
         Args:
             function: `(state, key, *arguments) -> (state, result)`, as `jax.jit` takes it. Define
                 it once, since each new function object compiles anew.
             *arguments: Arrays, or pytrees of them. They are moved to the state's devices.
+            donate: Lets the result reuse the memory of all `arguments`, as `jax.jit` does with
+                `donate_argnums`. They are then gone, even if Ctrl-C stops the call.
 
         Returns:
             The function's result.
@@ -515,7 +519,7 @@ class Buffer[DefaultBatch = Any]:
         """
         self._checkup.tick()
         try:
-            result = self._launch(_Apply(function), *arguments, keys=1)
+            result = self._launch(_Apply(function), *arguments, keys=1, donate=donate)
             if self._keeper.state.offload:
                 self._keeper.wait()  # The result may be None, which says nothing of the reads.
             return result()
@@ -626,10 +630,10 @@ class Buffer[DefaultBatch = Any]:
         with self._keeper.reading() as state:
             return state_html(state, "Buffer")
 
-    def _launch(self, function: Function, *arguments: Any, keys: int) -> Callable[[], Any]:
+    def _launch(self, function: Function, *arguments: Any, **options: Any) -> Callable[[], Any]:
         """Starts a call that may read frames, and gives a function that returns its result."""
         confirmed = self._store.watch() if self._store else None
-        result = self._keeper.run(function, *arguments, keys=keys)
+        result = self._keeper.run(function, *arguments, **options)
         return lambda: confirmed(result) if confirmed else result
 
     def _ask(self, question: Callable[..., Array], *arguments: Any, **options: Any) -> Any:

@@ -68,6 +68,7 @@ class Keeper:
             self.state, self._home, self._device = state, home, device
             self._tape = Tape(self._tape.formats, room)
             self._records: list[bytes] = []
+            self._results: dict[int, Any] = {}
             self._waiting_bytes, self._is_lent = 0, False
 
     def wait(self) -> None:
@@ -81,7 +82,7 @@ class Keeper:
         with self.lock, HeldSignals():
             self.wait()
             self.state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.state)
-            self._records, self.is_closed = [], True
+            self._records, self._results, self.is_closed = [], {}, True
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -126,17 +127,22 @@ class Keeper:
         with jax.core.eval_context(), self._surroundings(), jax.transfer_guard("allow"):
             yield
 
-    def run(self, function: Function, *arguments: Any, keys: int = 0) -> Any:
+    def run(self, function: Function, *arguments: Any, keys: int = 0, donate: bool = False) -> Any:
         """Applies the waiting writes and then `function`, which uses that many `keys`."""
         leaves, treedef = jax.tree.flatten(arguments)
         if arrays := [leaf for leaf in leaves if isinstance(leaf, jax.Array)]:
             if not is_concrete(arrays):
                 raise traced_error()
             # If the work behind an argument failed, it would pass its failure on to the state.
-            leaves = brought_to(self._home, jax.block_until_ready(leaves))
+            # An earlier call's results can fail only with the state, so need no waiting for.
+            jax.block_until_ready([array for array in arrays if id(array) not in self._results])
+            leaves = brought_to(self._home, leaves)
         with self.lock:
             self.check_open()
-            return self._call(_Call(function, treedef), leaves, keys)
+            result = self._call(_Call(function, treedef, donate), leaves, keys)
+            if arrays:
+                self._results = {id(leaf): leaf for leaf in jax.tree.leaves(result)}
+            return result
 
     def _learn(self, form: Format) -> None:
         """Adds a format to those that tapes may hold."""
@@ -205,9 +211,10 @@ class Keeper:
                 self._programs[name] = self._choose(call, layout, state, tape, leaves)
         return self._programs[name]
 
-    def _choose(self, *arguments: Any) -> Callable[..., Any]:
+    def _choose(self, call: _Call, *arguments: Any) -> Callable[..., Any]:
         """The program that works in place, unless this call could then fail and lose the state."""
-        traced = _in_place.trace(*arguments)
+        in_place = _all_in_place if call.donates else _in_place
+        traced = in_place.trace(call, *arguments)
         # A state of another size cannot reuse the old one's memory.
         if traced.out_info[0].capacity != self.state.capacity:
             return _on_a_copy
@@ -217,7 +224,7 @@ class Keeper:
             warnings.warn(_CALLBACK_WARNING, stacklevel=6)
             return _on_a_copy
         self._try_memory(lowered.compile().memory_analysis())
-        return _in_place
+        return in_place
 
     def _try_memory(self, use: Any) -> None:
         """A call that runs out of memory loses the state, so first try to allocate as much."""
@@ -244,6 +251,8 @@ class _Call(NamedTuple):
     function: Function
     treedef: Any
     """The structure of its arguments."""
+    donates: bool = False
+    """Whether its results may reuse the memory of its arguments."""
 
 
 _ONLY_WRITES = _Call(lambda state, keys: (state, None), jax.tree.structure(()))
@@ -263,6 +272,7 @@ def _program(
 
 
 _in_place = jax.jit(_program, static_argnums=(0, 1), donate_argnums=2)
+_all_in_place = jax.jit(_program, static_argnums=(0, 1), donate_argnums=(2, 4))
 _copying = jax.jit(_program, static_argnums=(0, 1))
 
 
