@@ -157,7 +157,7 @@ def test_returns_of_a_long_episode(gamma):
     rewards = np.random.default_rng(0).random((5000, 2))
     steps = jrp.Step(t, t, rewards, t + 1, t < 0, t == 4095)
     state = jrp.extend(jrp.init(scalar_step(reward=np.zeros(2)), 5000), steps)
-    starts, stops = [0, 4063, 4064, 4095, 4096], [4096] * 4 + [5000]
+    starts, stops = [0, 4031, 4032, 4095, 4096], [4096] * 4 + [5000]
     expected = [
         gamma ** np.arange(b - a) @ rewards[a:b] for a, b in zip(starts, stops, strict=True)
     ]

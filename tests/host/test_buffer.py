@@ -256,6 +256,21 @@ def test_apply_runs_a_train_step_after_the_waiting_writes():
     assert read_all(returned).obs.tolist() == [0, 1, 2]
 
 
+def test_apply_consumes_its_arguments_only_if_they_are_donated():
+    def train(state, key, *weights):
+        return state, [x + jrp.size(state) for x in weights]
+
+    buffer, weights = counting(), jnp.zeros(4, jnp.int32)
+    (kept,) = buffer.apply(train, weights)
+    (learned,) = buffer.apply(train, kept, donate=True)
+    assert (weights.is_deleted(), kept.is_deleted()) == (False, True)
+    for unusable in [(kept,), (learned, learned)]:
+        buffer.add(scalar_step(len(buffer)))
+        with pytest.raises((RuntimeError, ValueError), match=r"(?i)donate|deleted"):
+            buffer.apply(train, *unusable, donate=True)
+    assert (held(buffer), learned.tolist()) == (list(range(5)), [6] * 4)
+
+
 def test_a_draw_that_was_possible_is_checked_again_if_that_can_change():
     buffer = counting(1, priority=jrp.Priority(epsilon=0))
     assert buffer.can_sample()

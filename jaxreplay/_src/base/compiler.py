@@ -17,19 +17,15 @@ def computed_once[T](values: T) -> T:
 
 
 def copied_together[T](integers: T) -> T:
-    """A copy of a pytree of 32-bit integers of one shape, which a GPU makes in one kernel.
+    """A copy of a pytree of 32-bit integers of one shape, made in one kernel.
 
-    XLA copies each array that is still read after its update, and on a GPU each copy costs a
-    launch. Reading from this one copy leaves it none to make.
+    XLA copies each array that is still read after its update, in a kernel of its own. Reading from
+    this one copy leaves it none to make.
     """
-
-    def through_one_array() -> T:
-        leaves, treedef = jax.tree.flatten(integers)
-        stacked = lax.optimization_barrier(jnp.stack(leaves, dtype=jnp.uint32))
-        copies = [x.astype(y.dtype) for x, y in zip(stacked, leaves, strict=True)]
-        return jax.tree.unflatten(treedef, copies)
-
-    return lax.platform_dependent(cpu=lambda: integers, default=through_one_array)
+    leaves, treedef = jax.tree.flatten(integers)
+    stacked = lax.optimization_barrier(jnp.stack(leaves, dtype=jnp.uint32))
+    copies = [x.astype(y.dtype) for x, y in zip(stacked, leaves, strict=True)]
+    return jax.tree.unflatten(treedef, copies)
 
 
 def true_after(values: Array) -> Array:

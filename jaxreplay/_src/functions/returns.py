@@ -14,7 +14,7 @@ from jaxreplay._src.episodes.state import State, check_has_episodes
 from jaxreplay._src.functions.calls import check_state, jit_on_state, map_index
 from jaxreplay._src.views.discounting import discounted_sum, powers, while_alive
 
-_STEPS_AT_A_TIME = 32
+_STEPS_AT_A_TIME = 64
 
 
 def returns_to_go(

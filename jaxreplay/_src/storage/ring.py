@@ -70,7 +70,9 @@ class Ring(Replaceable):
         return self.packing.unpack([take(c, *self._index(env, slot)) for c in self.columns])
 
     def read_prefetched(self, env: Array, slot: Array) -> PyTree:
-        """`read` for the random slots of a batch."""
+        """`read` for one row of a batch, under `vmap`."""
+        if slot.ndim:  # A row's window of neighbouring slots is quicker to read without.
+            return self.read(env, slot)
         return self.packing.unpack([gather(c, *self._index(env, slot)) for c in self.columns])
 
     def read_first(self, env: Array, slot: Array) -> Array:
