@@ -45,7 +45,7 @@ def play(game: str, count: int, shape: tuple[int, ...] = (84, 84)) -> jrp.Step:
     rng = np.random.default_rng(0)
     if game == NOISE:
         frames = rng.integers(0, 256, (count + 1, *shape), np.uint8)
-        zeros, ends = np.zeros(count, np.int32), np.arange(count) % BLOCK == BLOCK - 1
+        zeros, ends = np.zeros(count, np.int32), np.arange(count) == count - 1
         return jrp.Step(frames[:-1], zeros, np.float32(zeros), frames[1:], ends, zeros > 0)
     env, steps, ended = AtariVectorEnv(game, 1, stack_num=1), [], False
     obs = env.reset(seed=0)[0]
