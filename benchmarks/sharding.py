@@ -38,7 +38,7 @@ def main() -> None:
     work, counts = (Workload().tiny(), (2,)) if tiny else (Workload(), (1, 2, 4, 8))
     jax.config.update("jax_num_cpu_devices", 8)
     print(
-        "| Devices | MB a device | Bytes a step | With priorities: MB | Bytes |\n"
+        "| Devices | MB per device | Bytes per step | With priorities: MB | Bytes |\n"
         + "|---" * 5
         + "|"
     )
