@@ -272,6 +272,7 @@ def test_only_regular_local_files_are_opened(importer, tmp_path):
 # Room for online steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("envs", [None, 3])
 def test_spare_capacity_fills_up_before_any_imported_step_leaves(envs):
     episodes = record(1)

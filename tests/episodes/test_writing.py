@@ -82,6 +82,7 @@ def ulps_above(value, count, dtype=np.float32):
     return (value.view(f"uint{8 * value.itemsize}") + count).view(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("next_obs", "obs", "same"),
     [

@@ -41,6 +41,7 @@ def observed(state):
     return held, drawn, state.unflagged_resets, state.skipped_priorities
 
 
+@pytest.mark.slow
 def test_a_loaded_state_goes_on_like_the_saved_one(path, monkeypatch):
     monkeypatch.setattr(tables, "_BLOCK_ENTRIES", 7)
     observe = jax.jit(observed)
@@ -80,6 +81,7 @@ def test_a_deep_tree_and_counters_past_2_to_the_32(path):
     chex.assert_trees_all_equal(*draws)
 
 
+@pytest.mark.slow
 def test_every_kind_of_leaf_and_container(path, x64):
     item = {
         "floats": [jnp.bfloat16([1.5, -0.0]), jnp.float8_e4m3fn(3), np.float64(0.1), 1j],

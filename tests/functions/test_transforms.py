@@ -81,6 +81,7 @@ def test_vmap_over_one_buffer_an_env():
         assert_same(pick(together, env), alone)
 
 
+@pytest.mark.slow
 def test_vmap_over_whole_runs_and_their_settings():
     def sweep(key, gamma, probability, **options):
         return run(key, gamma=gamma, probability=probability, **options)

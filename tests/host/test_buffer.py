@@ -239,6 +239,7 @@ def test_a_given_key_leaves_the_buffers_own_alone():
     same(buffer.sample(9), jrp.sample(state, nth_key(0, seed=5), 9))
 
 
+@pytest.mark.slow
 def test_apply_runs_a_train_step_after_the_waiting_writes():
     def train(state, key, scale):
         batch = jrp.sample(state, key, 4)
@@ -288,6 +289,7 @@ def test_a_draw_that_was_possible_is_checked_again_if_that_can_change():
         buffer.sample(9)
 
 
+@pytest.mark.slow
 def test_batches_are_the_next_draws_and_at_most_twice_ahead_old():
     buffer, ahead = counting(0, capacity=1), 3
     batches = buffer.batches(2, ONE_STEP, ahead=ahead)

@@ -92,6 +92,7 @@ def test_signals_lose_no_finished_step_and_store_no_false_one(number, times):
     assert (steps.next_obs == steps.obs + 1).all()
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_recorder_that_is_interrupted_saves_every_finished_step(tmp_path):

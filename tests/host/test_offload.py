@@ -159,6 +159,7 @@ def compare_histories(offload, seed, draw, kinds, turns, capacity=12, **options)
     return buffers, writes
 
 
+@pytest.mark.slow
 def test_a_random_history_gives_the_same_batches():
     draw = {"view": jrp.Transitions(frame_stack=2)}
     buffers, _ = compare_histories(jrp.Compressed(), 0, draw, ["add"], turns=90)

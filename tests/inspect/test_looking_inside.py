@@ -37,6 +37,7 @@ def history(seed=0):
     return random_history(seed, 16, 2, 4, priority=jrp.Priority(1, 0))
 
 
+@pytest.mark.slow
 def test_the_table_and_each_episode_against_the_list_model():
     empty = jrp.init(scalar_step(reward=np.zeros(2)), 4)
     assert pd.DataFrame(jrp.episode_table(empty))[["return_0", "return_1"]].shape == (0, 2)

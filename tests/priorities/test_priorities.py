@@ -122,6 +122,7 @@ def test_a_range_of_a_deep_tree_is_drawn_from_exactly(envs, slots):
         assert_drawn_with({k: m / total for k, m in masses.items()}, zip(*drawn, strict=True))
 
 
+@pytest.mark.slow
 def test_no_drift_and_no_draw_of_an_empty_slot():
     state = jrp.extend(jrp.init_items(0, 100_000, priority=AS_GIVEN), np.arange(500))
 
@@ -158,6 +159,7 @@ def after_rounds(state, errors_of, rounds):
     return jax.lax.scan(play, state, jax.random.split(KEY, rounds))
 
 
+@pytest.mark.slow
 def test_neither_an_outlier_nor_small_errors_let_new_steps_crowd_out_the_rest():
     def ratio(outlier, error):
         state = jrp.extend(jrp.init_items(0.0, 4096, priority=jrp.Priority()), jnp.zeros(64))
@@ -194,6 +196,7 @@ def test_can_sample_agrees_with_a_uniform_draw_from_a_prioritized_state():
     assert jrp.can_sample(state, 1, jrp.Episodes(2), prioritized=False)
 
 
+@pytest.mark.slow
 def test_a_mass_that_waits_for_its_window_counts_as_none_and_survives_files(tmp_path):
     view = jrp.Sequences(3, "inside")
     state = jrp.init(scalar_step(), 5000, priority=jrp.Priority(1, 0, view))

@@ -9,6 +9,7 @@ import jaxreplay as jrp
 ITEM = {"id": 0, "latent": jnp.zeros(2, jnp.bfloat16), "board": np.zeros((3, 200), np.uint8)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", [jrp.Items(), jrp.Items(3, stride=2)], ids=["single", "runs"])
 def test_items_against_lists(view):
     rng, length = np.random.default_rng(0), view.length or 1

@@ -43,6 +43,7 @@ def test_an_episodes_last_reward_shows_up():
     assert batch.reward.tolist() == [[0, 0], [0, 0], [0, 0], [0, 1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("long_episodes", [[], [10, 1500, 2900], range(0, 3000, 30)], ids=len)
 def test_inside_is_exact_however_few_windows_fit(long_episodes):
     t = np.arange(6000).reshape(2, 3000).T
