@@ -187,8 +187,10 @@ def race(contenders: dict[str, Contender], rounds: int) -> dict[str, np.ndarray]
     cycles = {}
     for name, contender in contenders.items():
         cycles[name] = unit = contender.at_a_time
+        seconds = math.inf
         for _ in range(4):
-            seconds = contender.run(cycles[name]) / cycles[name]
+            # The quickest turn counts, since any may include work that is done only once.
+            seconds = min(seconds, contender.run(cycles[name]) / cycles[name])
             cycles[name] = int(np.clip(_SECONDS_A_TURN / seconds, unit, _MAX_CYCLES)) // unit * unit
     times = [[c.run(cycles[n]) / cycles[n] for n, c in contenders.items()] for _ in range(rounds)]
     return dict(zip(contenders, np.transpose(times) * 1e6, strict=True))
