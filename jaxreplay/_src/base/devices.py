@@ -32,7 +32,7 @@ def created_on[T](device: Any, sharding: Any, create: Callable[[], T]) -> T:
 def home_of(state: Any) -> Sharding | None:
     """The sharding of a state that is tied to its devices; None if it is free to move or traced."""
     leaf = state.cursor.size
-    return leaf.sharding if _is_on_devices(leaf) and leaf.committed else None
+    return leaf.sharding if is_on_devices(leaf) and leaf.committed else None
 
 
 def placement_of(state: Any) -> tuple[Any, Any]:
@@ -47,7 +47,7 @@ def brought_to[T](home: Sharding, inputs: T) -> T:
     devices = home.device_set
 
     def is_away(leaf: PyTree) -> bool:
-        return _is_on_devices(leaf) and leaf.sharding.device_set != devices
+        return is_on_devices(leaf) and leaf.sharding.device_set != devices
 
     # Arrays cannot be put on the devices of other processes.
     if not any(map(is_away, jax.tree.leaves(inputs))) or not home.is_fully_addressable:
@@ -59,5 +59,5 @@ def brought_to[T](home: Sharding, inputs: T) -> T:
         return jax.tree.map(lambda x: jax.device_put(x, home) if is_away(x) else x, inputs)
 
 
-def _is_on_devices(leaf: Any) -> bool:
+def is_on_devices(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)

@@ -61,16 +61,16 @@ def entry_of(outer: Array, inner: Array, inner_size: int) -> Array:
     return outer.astype(jnp.uint32) * inner_size + inner.astype(jnp.uint32)
 
 
-def gather(table: Array, first: Array, *others: Array) -> Array:
+def gather(table: Array, *index: Array | int, prefetch: bool = True) -> Array:
     """`take` for a batch of entries that are unlikely to be in cache."""
     word_bytes = table.dtype.itemsize
-    if (
-        table.size * word_bytes > _CACHE_BYTES
-        and table.shape[-1] * word_bytes <= _MAX_PREFETCHED_ITEM_BYTES
-    ):
+    if table.size * word_bytes <= _CACHE_BYTES:
+        return take(table, *index)
+    # The fewer instructions lie between two reads, the more of them the processor has under way.
+    first, *others = (x if isinstance(x, int) else computed_once(jnp.uint32(x)) for x in index)
+    if prefetch and table.shape[-1] * word_bytes <= _MAX_PREFETCHED_ITEM_BYTES:
         first = lax.platform_dependent(
-            cpu=lambda: _after_prefetch(table, jnp.uint32(first), *others),
-            default=lambda: jnp.uint32(first),
+            table, first, *others, cpu=_after_prefetch, default=lambda _, first, *__: first
         )
     return take(table, first, *others)
 

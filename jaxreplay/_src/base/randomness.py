@@ -19,20 +19,25 @@ def split(key: Array, shape: tuple[int, ...], stream: int = DRAWS, first: Array 
     They are the stream's keys from number `first` on. A stream is one use of a user's key, such as
     the draws or the goals, and different streams are independent.
     """
-    # On CPU JAX's own Threefry is a loop of 65 small kernels, so this one is unrolled.
     words = jax.random.key_data(key)
     if words.shape != (2,):
         words = jax.random.bits(key, (2,), jnp.uint32)
+    count = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + jnp.uint32(first)
+    return jax.random.wrap_key_data(_threefry(words, stream, count), impl="threefry2x32")
+
+
+@jax.jit
+def _threefry(words: Array, stream: int, count: Array) -> Array:
+    """On a CPU, JAX's own is a loop of 65 small kernels, so this one is unrolled."""
     schedule = (words[0], words[1], words[0] ^ words[1] ^ _THREEFRY_PARITY)
-    low = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + jnp.uint32(first) + schedule[1]
-    high = jnp.broadcast_to(schedule[0] + stream, shape)
+    high, low = jnp.broadcast_arrays(jnp.uint32(stream) + schedule[0], count + schedule[1])
     for group in range(5):
         for bits in _THREEFRY_ROTATIONS[group % 2]:
             high += low
             low = (low << bits | low >> (32 - bits)) ^ high
         high += schedule[(group + 1) % 3]
         low += schedule[(group + 2) % 3] + (group + 1)
-    return jax.random.wrap_key_data(jnp.stack([high, low], -1), impl="threefry2x32")
+    return jnp.stack([high, low], -1)
 
 
 def below(keys: Array, bound: Array) -> Array:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay._src.base.compiler import computed_once
 from jaxreplay._src.base.gather import take
 from jaxreplay._src.base.pytrees import PyTree, select
 from jaxreplay._src.episodes.continuity import are_identical, continues
@@ -21,6 +22,7 @@ from jaxreplay._src.inputs.step import Step, is_terminal
 # An endless episode's length steps back by this when it gets too large. Most strides divide it,
 # so their starts stay where they are.
 _LENGTH_PERIOD = 2**11 * 3**3 * 5**3 * 7 * 11
+_LARGE_OBS_BYTES = 2**14
 
 
 def append_records(state: State, records: PyTree, mask: Array) -> State:
@@ -46,6 +48,9 @@ def append_steps(state: State, steps: Step, mask: Array) -> State:
     time = len(mask)
     observations, cursor = state.observations, _with_time_axis(state.cursor)
 
+    if state.observations.item_bytes * mask.size >= _LARGE_OBS_BYTES:
+        # Both the comparison and the write read it.
+        steps = steps.replace(obs=jax.tree.map(computed_once, steps.obs))
     terminal = is_terminal(steps)
     ends = terminal | steps.truncated
     after_end = _previous(cursor.open_length == 0, ends, mask)
@@ -65,11 +70,15 @@ def append_steps(state: State, steps: Step, mask: Array) -> State:
     # Only an episode's first step stores its obs. The others' is already there, as a next_obs.
     next_obs_slot = observations.ahead(cursor.next_obs_slot, obs_count, at_most=2 * time)
     later_obs = obs_count[-1:] - obs_count
-    observations = observations.write(
-        observations.behind(next_obs_slot, jnp.int32(1)),
-        steps.obs,
-        where=is_first & (later_obs + 1 < observations.slots),
-    ).write(next_obs_slot, steps.next_obs, where=mask & (later_obs < observations.slots))
+    obs_slot = observations.behind(next_obs_slot, jnp.int32(1))
+    writes = [
+        (obs_slot, steps.obs, is_first & (later_obs + 1 < observations.slots)),
+        (next_obs_slot, steps.next_obs, mask & (later_obs < observations.slots)),
+    ]
+    if mask.size == 1:  # A lone write costs as much as two; see `put`.
+        writes = [jax.tree.map(lambda *parts: jnp.concatenate(parts), *writes)]
+    for slot, values, where in writes:
+        observations = observations.write(slot, values, where=where)
 
     # An episode's record is written once per block, by its newest step.
     episode_slot = state.episodes.ahead(cursor.episode_slot, episode_count, at_most=time)

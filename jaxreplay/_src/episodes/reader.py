@@ -70,7 +70,7 @@ class Reader:
         # Each later step has added one observation, and each later episode its first one too.
         ago = self._position.ago + self._episodes_ago + 1 - self._clamp(offset, beyond=1)
         env, offload = self._position.env, self._state.offload
-        stored = ring.read_prefetched(env, ring.behind(self._cursor.next_obs_slot, ago))
+        stored = ring.read_at_random(env, ring.behind(self._cursor.next_obs_slot, ago))
         return offload.with_frames(stored, env, self.valid) if offload else stored
 
     def step(self, offset: Any = 0) -> Step:
@@ -135,7 +135,7 @@ class Reader:
     def _record(self, offset: Any) -> Any:
         ring = self._state.steps
         slot = ring.behind(self._cursor.step_slot, self._position.ago - offset)
-        return ring.read_prefetched(self._position.env, slot)
+        return ring.read_at_random(self._position.env, slot)
 
     def _clamp(self, offset: Any, beyond: int = 0) -> Any:
         """`offset` within the held steps of the episode, or up to `beyond` past its last."""

@@ -7,6 +7,7 @@ from how many steps and episodes ago it was written. A buffer of plain items kee
 and nothing in the other two.
 """
 
+import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
@@ -17,10 +18,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
+from jaxreplay._src.base.devices import is_on_devices
 from jaxreplay._src.base.pytrees import (
     PyTree,
     Replaceable,
-    is_concrete,
     map_rows,
     record,
     saved_as,
@@ -33,6 +34,9 @@ from jaxreplay._src.storage.shards import Shards, with_auto_axes
 
 if TYPE_CHECKING:
     from jaxreplay._src.priorities.updates import Priorities
+
+# In a larger batch, the first rows would leave the cache again before they are read.
+_MAX_PREFETCHED_ROWS = 2**14
 
 
 class Offload(Protocol):
@@ -153,7 +157,7 @@ class State[DefaultBatch = Any](Replaceable):
     @property
     def is_donated(self) -> bool:
         sizes = self.cursor.size
-        return isinstance(sizes, jax.Array) and is_concrete(sizes) and sizes.is_deleted()
+        return is_on_devices(sizes) and sizes.is_deleted()
 
     @property
     def unflagged_resets(self) -> Array:
@@ -231,6 +235,14 @@ def outlived_error() -> ValueError:
 def readable(state: State) -> AbstractContextManager[State]:
     """`state`, in a form that can be read outside the user's `shard_map` that may have made it."""
     return with_auto_axes(state) if state.sharding is None else nullcontext(state)
+
+
+def for_batch(state: State, shape: tuple[int, ...]) -> State:
+    """`state`, set up for reading a batch of this `shape`."""
+    if math.prod(shape) <= _MAX_PREFETCHED_ROWS:
+        return state
+    steps, observations = (x.replace(prefetches=False) for x in (state.steps, state.observations))
+    return state.replace(steps=steps, observations=observations)
 
 
 def episodes_since(state: State, env: Array, ago: Array, cursor: Cursor) -> Array:

@@ -14,7 +14,7 @@ from jaxreplay._src.base.pytrees import map_rows
 from jaxreplay._src.contents.layout import check_arrays
 from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.position import Position
-from jaxreplay._src.episodes.state import State, outlived_error
+from jaxreplay._src.episodes.state import State, for_batch, outlived_error
 
 
 def check_state(state: State, *, may_be_stack: bool = False) -> None:
@@ -68,7 +68,7 @@ def map_index[T](
     """`function(state, position, *row, *shared)` for each row of `index`, on its shard."""
 
     def on_shard(state: State, split: tuple[Any, ...], *shared: Any) -> T:
-        positions = Position.find(state, split[0])
+        state, positions = for_batch(state, split[0].shape), Position.find(state, split[0])
         return map_rows(
             lambda *row: function(state, *row, *shared), positions.shape, positions, *split[1:]
         )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypedDict
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxreplay._src.base.arguments import Scalar, fraction, positive_int, traceable_count
@@ -128,8 +129,8 @@ def stays_possible(state: State, request: Request, needed: float) -> bool:
 
 def falls_short(request: Request, batch: Batch) -> bool:
     """Whether too few transitions were eligible. This waits for the draw."""
-    is_local = batch.valid.is_fully_addressable
-    valid = jax.device_get(batch.valid) if is_local else batch.valid
+    with jax.transfer_guard_device_to_host("allow"):
+        valid = np.asarray(batch.valid) if batch.valid.is_fully_addressable else batch.valid
     return not (valid.any() if request.replace else valid.all())
 
 

@@ -11,7 +11,7 @@ from jaxreplay._src.base.pytrees import is_concrete, map_rows
 from jaxreplay._src.draws.without_replacement import draw_without_replacement
 from jaxreplay._src.episodes.position import Position
 from jaxreplay._src.episodes.reader import Reader
-from jaxreplay._src.episodes.state import State
+from jaxreplay._src.episodes.state import State, for_batch
 from jaxreplay._src.functions.calls import check_state, jit_on_state
 from jaxreplay._src.functions.read import completed
 from jaxreplay._src.functions.request import (
@@ -153,7 +153,7 @@ def _draw_share(state: State, key: Array, request: Request, chances: Chances | N
     def read(
         position: Position, chances: Chances, probability: Array | None, weight: Array
     ) -> Batch:
-        reader = Reader(state, position)
+        reader = Reader(for_batch(state, shape), position)
         row = (
             read_relabeled(view, reader, hindsight, chances)
             if hindsight

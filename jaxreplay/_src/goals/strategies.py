@@ -182,7 +182,8 @@ class Mix(Strategy):
 
     def choose(self, key: Array, reader: Reader) -> Any:
         weights, strategies = zip(*self.options, strict=True)
-        *keys, pick_key = randomness.split(key, (len(strategies) + 1,))
+        # One at a time, since XLA makes slow code for a short axis of keys in each row.
+        *keys, pick_key = (randomness.split(key, (), first=i) for i in range(len(strategies) + 1))
         choices = [choice_of(s, k, reader) for s, k in zip(strategies, keys, strict=True)]
         if any(isinstance(choice, Goal) for choice in choices):
             choices = [as_goal(choice, reader) for choice in choices]

@@ -519,7 +519,8 @@ class Buffer[DefaultBatch = Any]:
         """
         self._checkup.tick()
         try:
-            result = self._launch(_Apply(function), *arguments, keys=1, donate=donate)
+            call = _Apply(function)
+            result = self._launch(call, *arguments, keys=1, donate=donate, comes_back=True)
             if self._keeper.state.offload:
                 self._keeper.wait()  # The result may be None, which says nothing of the reads.
             return result()

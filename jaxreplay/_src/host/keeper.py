@@ -127,20 +127,31 @@ class Keeper:
         with jax.core.eval_context(), self._surroundings(), jax.transfer_guard("allow"):
             yield
 
-    def run(self, function: Function, *arguments: Any, keys: int = 0, donate: bool = False) -> Any:
-        """Applies the waiting writes and then `function`, which uses that many `keys`."""
+    def run(
+        self,
+        function: Function,
+        *arguments: Any,
+        keys: int = 0,
+        donate: bool = False,
+        comes_back: bool = False,
+    ) -> Any:
+        """Applies the waiting writes and then `function`, which uses that many `keys`.
+
+        If the result often `comes_back` as an argument, it is kept, so as to know it again.
+        """
         leaves, treedef = jax.tree.flatten(arguments)
-        if arrays := [leaf for leaf in leaves if isinstance(leaf, jax.Array)]:
+        # An earlier call's results are at home, and can fail only together with the state.
+        known = self._results
+        if arrays := [x for x in leaves if id(x) not in known and isinstance(x, jax.Array)]:
             if not is_concrete(arrays):
                 raise traced_error()
             # If the work behind an argument failed, it would pass its failure on to the state.
-            # An earlier call's results can fail only with the state, so need no waiting for.
-            jax.block_until_ready([array for array in arrays if id(array) not in self._results])
+            jax.block_until_ready(arrays)
             leaves = brought_to(self._home, leaves)
         with self.lock:
             self.check_open()
             result = self._call(_Call(function, treedef, donate), leaves, keys)
-            if arrays:
+            if comes_back and leaves:
                 self._results = {id(leaf): leaf for leaf in jax.tree.leaves(result)}
             return result
 

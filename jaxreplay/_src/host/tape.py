@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from jaxreplay._src.functions.in_place import Write, write
 
 _WORD = 4  # In bytes. Every array of a record starts at a multiple of it.
 _HEADER_WORDS = 3
+_HEADER = struct.Struct(f"={_HEADER_WORDS}I")
 _ALIGNMENT = 64  # JAX copies a host array unless its address is a multiple of this.
 _numbers = itertools.count(1)
 
@@ -136,7 +138,7 @@ class Tape:
         start = -raw.ctypes.data % _ALIGNMENT
         tape = raw[start : start + end + _WORD]
         memory = tape.data
-        memory[:at] = np.array(header, np.uint32).tobytes()
+        _HEADER.pack_into(memory, 0, *header)
         for record in records:
             if at + len(record) > end:
                 break

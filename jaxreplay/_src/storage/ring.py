@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay._src.base.compiler import computed_once
 from jaxreplay._src.base.gather import entry_of, gather, put, take
 from jaxreplay._src.base.pytrees import PyTree, Replaceable, record, static
 from jaxreplay._src.storage.packing import Packing
@@ -28,6 +29,7 @@ class Ring(Replaceable):
     packing: Packing = static()
     slots: int = static()
     time_major: bool = static()
+    prefetches: bool = static(default=True)
 
     @classmethod
     def zeros(cls, item: PyTree, envs: int, slots: int) -> Ring:
@@ -69,15 +71,16 @@ class Ring(Replaceable):
     def read(self, env: Array, slot: Array) -> PyTree:
         return self.packing.unpack([take(c, *self._index(env, slot)) for c in self.columns])
 
-    def read_prefetched(self, env: Array, slot: Array) -> PyTree:
+    def read_at_random(self, env: Array, slot: Array) -> PyTree:
         """`read` for one row of a batch, under `vmap`."""
-        if slot.ndim:  # A row's window of neighbouring slots is quicker to read without.
-            return self.read(env, slot)
-        return self.packing.unpack([gather(c, *self._index(env, slot)) for c in self.columns])
+        # A row's window of neighbouring slots is quicker to read without a prefetch.
+        index, prefetch = self._index(env, slot), self.prefetches and not slot.ndim
+        return self.packing.unpack([gather(c, *index, prefetch=prefetch) for c in self.columns])
 
     def read_first(self, env: Array, slot: Array) -> Array:
         """Only an item's first leaf, which must be a scalar."""
-        return self.packing.unpack_first(take(self.columns[0], *self._index(env, slot), 0))
+        word = gather(self.columns[0], *self._index(env, slot), 0, prefetch=False)
+        return self.packing.unpack_first(computed_once(word))
 
     def map_first(self, function: Callable[[Array, Array], Array]) -> Ring:
         """Replaces every item's first leaf with `function(env, leaf)`."""
