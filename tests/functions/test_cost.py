@@ -144,6 +144,15 @@ def test_extend_copies_no_storage(time, envs):
     assert_in_place(jrp.extend, state, steps_like(state, time))
 
 
+@pytest.mark.parametrize("time", [1, 4])
+def test_images_are_written_straight_from_their_arrays(time):
+    image = jnp.zeros((84, 84, 3), jnp.uint8)
+    example = jrp.Step(image, 0, 0.0, image, False, False)
+    state = jax.eval_shape(lambda: jrp.init(example, 1000, num_envs=8))
+    compiled = jax.jit(jrp.extend, donate_argnums=0).lower(state, steps_like(state, time)).compile()
+    assert not re.findall(r"= u8\S+ copy\(", compiled.as_text())
+
+
 def test_a_donated_add_keeps_its_addresses():
     def addresses(state):
         return [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(state) if leaf.size > 99]

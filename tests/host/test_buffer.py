@@ -136,6 +136,26 @@ def test_arrays_may_be_reused_and_long_blocks_keep_their_place():
     assert read_all(buffer.snapshot(), jrp.Items()).data.ravel().tolist() == list(range(1, 1505))
 
 
+def test_huge_writes_keep_their_place_and_their_arrays_may_be_reused():
+    item = np.zeros((2, 2**20), np.uint8)
+    buffer = jrp.Buffer(jrp.Step(item[0], 0, 0.0, item[0], False, False), 16, num_envs=2)
+    zeros, no = np.zeros(2, np.int32), np.zeros(2, bool)
+    for t in range(4):
+        item[:] = t
+        step = jrp.Step(item, zeros, zeros, item + 1, no, no)
+        if t == 2:
+            buffer.end_episode()
+            buffer.extend(jax.tree.map(lambda leaf: leaf[None], step))
+        else:
+            buffer.add(step, mask=[True, t > 0])
+    item[:] = 99
+    state = buffer.snapshot()
+    rows = jrp.get(state, jrp.locate(state, np.arange(4), 0))
+    assert (buffer.env_sizes.tolist(), int(state.unflagged_resets)) == ([4, 3], 0)
+    assert (np.asarray(rows.obs).T == [0, 1, 2, 3]).all()
+    assert rows.truncated.tolist() == [False, True, False, False]
+
+
 @pytest.mark.slow
 def test_one_program_serves_any_number_of_waiting_steps_in_place(compiled):
     example = jrp.Step(np.zeros(9), 0, 0.0, np.zeros(9), False, False, extras=0.0)

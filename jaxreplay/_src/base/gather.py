@@ -50,6 +50,9 @@ def put(
         # XLA would fuse a lone write into each later reader, and copy the array for each. So add a
         # second write, which is dropped.
         starts, values = jnp.vstack([starts, starts | _NO_ENTRY]), jnp.concatenate([values, values])
+    if values.size >= _MANY_WRITES:
+        # Fused with their reshapes, they would be copied first, at a division for each value.
+        values = computed_once(values)
     slices = jnp.expand_dims(values, range(1, 2 + array.ndim - values.ndim))
     axes = lax.ScatterDimensionNumbers(tuple(range(1, slices.ndim)), (), tuple(range(len(index))))
     return scatter(array, starts, slices, axes, mode="drop")

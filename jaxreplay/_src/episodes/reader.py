@@ -80,14 +80,14 @@ class Reader:
         stored = self._record(offset)
         terminal, truncated = flags_of(stored.tag)
         # An episode that was closed without a flag ends in a truncation.
-        cut = self.finished & (offset == self.steps_after) & ~terminal
+        is_last = self.finished & (offset == self.steps_after)
         return Step(
             obs=self.obs(offset),
             action=stored.action,
             reward=stored.reward,
             next_obs=self.obs(offset + 1),
             terminated=terminal if stored.agents_terminated is None else stored.agents_terminated,
-            truncated=truncated | cut,
+            truncated=jnp.where(is_last, truncated | ~terminal, truncated),
             extras=stored.extras,
         )
 

@@ -10,11 +10,14 @@ import numpy as np
 from jaxreplay._src.episodes.state import State, check_takes_steps
 from jaxreplay._src.functions.in_place import Write, write
 from jaxreplay._src.functions.write import append_write, ending_write, step_write
+from jaxreplay._src.host.aligned import aligned_copy
 from jaxreplay._src.host.keeper import Keeper, traced_error
 from jaxreplay._src.host.tape import Format
 
 # Replaying more steps than this one by one takes longer than compiling a write of their length.
 _MAX_WAITING_STEPS = 1000
+# A record is copied twice more than the arguments of a call. Past this, a call costs less.
+_MAX_RECORD_BYTES = 2**20
 
 
 class Staging:
@@ -45,7 +48,7 @@ class Staging:
         check_takes_steps(self._keeper.state)
         form = self._step_format
         if form and (arrays := _on_host(leaves, mask)):
-            self._keeper.stage(form, form.pack(arrays))
+            self._stage(form, arrays)
         else:
             # JAX may read host arrays after the call has returned, when the caller reuses them.
             leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
@@ -76,7 +79,7 @@ class Staging:
         # Other blocks wait as single steps.
         self._usual_length = self._usual_length or length
         if length == self._usual_length:
-            self._keeper.stage(form, form.pack(arrays))
+            self._stage(form, arrays)
         else:
             single = form.of_one_step()
             self._keeper.stage(single, *map(single.pack, zip(*arrays, strict=True)))
@@ -87,9 +90,15 @@ class Staging:
     def submit(self, checked: Write) -> None:
         form = Format.of(checked)
         if form and (arrays := _on_host(jax.tree.leaves(checked.arguments))):
-            self._keeper.stage(form, form.pack(arrays))
+            self._stage(form, arrays)
         else:
             self._run(checked)
+
+    def _stage(self, form: Format, arrays: Sequence[np.ndarray]) -> None:
+        if form.nbytes <= _MAX_RECORD_BYTES:
+            self._keeper.stage(form, form.pack(arrays))
+        else:
+            self._run(form.write_of(list(map(aligned_copy, arrays))))
 
     def _run(self, checked: Write) -> None:
         self._keeper.run(_Writer(checked.update, checked.env_axis), *checked.arguments)

@@ -20,11 +20,11 @@ from jax import Array, lax
 
 from jaxreplay._src.episodes.state import State
 from jaxreplay._src.functions.in_place import Write, write
+from jaxreplay._src.host.aligned import aligned_bytes
 
 _WORD = 4  # In bytes. Every array of a record starts at a multiple of it.
 _HEADER_WORDS = 3
 _HEADER = struct.Struct(f"={_HEADER_WORDS}I")
-_ALIGNMENT = 64  # JAX copies a host array unless its address is a multiple of this.
 _numbers = itertools.count(1)
 
 _Carry = tuple[State, Array]
@@ -67,6 +67,10 @@ class Format:
         assert single is not None
         return single
 
+    def write_of(self, leaves: Sequence[Any]) -> Write:
+        """The write whose arguments have these leaves."""
+        return self._like._replace(arguments=self._treedef.unflatten(leaves))
+
     def pack(self, arrays: Sequence[Any]) -> bytes:
         """The record of a write whose arguments have these leaves."""
         parts: list[Any] = [self._start]
@@ -85,8 +89,7 @@ class Format:
         for field in self.fields:
             leaves.append(_read(tape, offset + at, field))
             at += field.padded_bytes
-        checked = self._like._replace(arguments=self._treedef.unflatten(leaves))
-        return write(state, checked), offset + at
+        return write(state, self.write_of(leaves)), offset + at
 
 
 @functools.cache
@@ -134,9 +137,7 @@ class Tape:
         """
         at, count = _HEADER_WORDS * _WORD, 0
         end = at + self.room
-        raw = np.empty(end + _WORD + _ALIGNMENT, np.uint8)
-        start = -raw.ctypes.data % _ALIGNMENT
-        tape = raw[start : start + end + _WORD]
+        tape = aligned_bytes(end + _WORD)
         memory = tape.data
         _HEADER.pack_into(memory, 0, *header)
         for record in records:
