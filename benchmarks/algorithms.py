@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import report
+from floor import floor
 from goal_draws import numpy_buffer
 from host_peers import (
     HostBuffer,
@@ -136,7 +137,7 @@ def measure(algorithm: Algorithm, peers: list[str], rounds: int) -> dict[str, An
     else:
         methods = ["apply"] + ["batches"] * algorithm.tolerates_stale_batches
         ours = {f"Buffer.{method}": ours_from_python(work, method) for method in methods}
-    cell = figures(ours | dict(peers_of(work, peers)), rounds)
+    cell = figures(ours | {"floor": floor(work)} | dict(peers_of(work, peers)), rounds)
     ways = {way: cell.pop(way) for way in ours}
     best = min(ways, key=lambda way: np.median(ways[way]["microseconds"]))
     return {
@@ -166,7 +167,7 @@ def main() -> None:
         "not_installed": args.not_installed,
         "workloads": found,
     }
-    print(report.header("Workload", "Interface", "µs", "Fastest peer", "µs", "Speed-up"))
+    print(report.header("Workload", "Interface", "µs", "Fastest peer", "µs", "Speed-up", "Ceiling"))
     for name in names:
         algorithm = ALGORITHMS[name]
         if args.tiny:
@@ -175,11 +176,13 @@ def main() -> None:
         gc.collect()
         label = f"{name} (pixels)" if algorithm.work.has_pixels else name
         compared = report.comparison(result["contenders"])
-        print(report.line(label, f"`{result['interface']}`", *compared), flush=True)
+        ceiling = report.ceiling(result["contenders"])
+        print(report.line(label, f"`{result['interface']}`", *compared, ceiling), flush=True)
         pathlib.Path(f"{args.output}.json").write_text(json.dumps(results))
 
-    mean = report.geometric_mean(result["contenders"] for result in found.values())
-    print(f"\n{machine()}. Geometric mean: {mean}.")
+    cells = [result["contenders"] for result in found.values()]
+    print(f"\n{machine()}. Geometric mean: {report.geometric_mean(cells)}.")
+    print(f"The ceiling is the floor's speed-up: {report.geometric_mean(cells, 'floor')}.")
     print("Those marked (pixels) are bound by copying them.")
     for name in names:
         held, published = ALGORITHMS[name].work.capacity, ALGORITHMS[name].published_capacity

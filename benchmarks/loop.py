@@ -100,9 +100,10 @@ def ours(work: Workload, device: Any, method: str, steps: list[jrp.Step]) -> Con
 def peers(
     work: Workload, steps: list[jrp.Step], names: list[str]
 ) -> Iterator[tuple[str, HostBuffer, list[Any]]]:
-    if "stable_baselines3" in names and (work.hindsight or work.view.n_steps > 1):
+    needs_baselines = work.hindsight or work.view.n_steps > 1
+    if "stable_baselines3" in names and needs_baselines:
         yield "Stable-Baselines3", baselines_buffer(work, first_env(steps[0])), steps
-    if "cpprb" not in names or work.hindsight or work.view.n_steps > 1:
+    if "cpprb" not in names or needs_baselines:
         return
     yield "cpprb", cpprb_buffer(work, first_env(steps[0])), steps
     if work.obs == ATARI.obs and work.envs == 1:

@@ -1,12 +1,9 @@
-"""jaxreplay's side of each cell, and the floor."""
+"""jaxreplay's side of each cell."""
 
-import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from goal_draws import with_goals
-from jax import Array, lax
+from jax import Array
 from timing import (
     Buffer,
     Contender,
@@ -16,7 +13,6 @@ from timing import (
     host_keys,
     host_steps,
     over_all_devices,
-    size_of,
     some_errors,
 )
 from workloads import BETA, GAMMA, THRESHOLD, Workload
@@ -75,30 +71,3 @@ def jaxreplay(work: Workload) -> Contender:
         batch.obs.block_until_ready()
 
     return from_python(cycle, state.nbytes / 1e6)
-
-
-def floor(work: Workload) -> Contender:
-    """The bytes of the steps and of a batch's used fields, each copied in one piece."""
-
-    def some_batch(key: Array) -> Any:
-        buffer = buffer_for(work)
-        return buffer.sample(buffer.state, key)
-
-    batch = jax.eval_shape(some_batch, jax.random.key(0))
-    batch = batch[0] if work.returns else batch
-    read = size_of(work.used(batch))
-    # In rows of 1 KiB, so that offsets fit int32.
-    read, rows = math.ceil(read / 1024), work.capacity * size_of(work.example()) // 1024
-
-    def add(state: tuple[Array, Array], steps: jrp.Step) -> tuple[Array, Array]:
-        store, position = state
-        count = math.ceil(size_of(steps) / 1024)
-        store = lax.dynamic_update_slice(store, jnp.full((count, 256), position), (position, 0))
-        return store, (position + count) % rows
-
-    def sample(state: tuple[Array, Array], key: Array) -> Array:
-        start = jax.random.key_data(key)[0] % (rows - read)
-        return lax.dynamic_slice_in_dim(state[0], start, read)
-
-    state = jnp.zeros((rows, 256), jnp.int32), jnp.int32(0)
-    return compiled_loop(work, Buffer(state, add, sample))

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 HEADER = (
-    "| Cell | µs | Fastest peer | µs | Speed-up | Floor, µs | Compile, s | Memory, MB |\n"
+    "| Cell | µs | Fastest peer | µs | Speed-up | Ceiling | Compile, s | Memory, MB |\n"
     + "|---" * 8
     + "|"
 )
 
 
-def fastest_peer(cell: dict[str, Any]) -> tuple[str, np.ndarray] | None:
-    """Its name, and our speed-up over it in each round."""
+def fastest_peer(cell: dict[str, Any], who: str = "jaxreplay") -> tuple[str, np.ndarray] | None:
+    """Its name, and the speed-up of `who` over it in each round."""
     peers = [name for name in cell if name not in ("jaxreplay", "floor")]
     if not peers:
         return None
     peer = min(peers, key=lambda name: np.median(cell[name]["microseconds"]))
-    return peer, np.divide(cell[peer]["microseconds"], cell["jaxreplay"]["microseconds"])
+    return peer, np.divide(cell[peer]["microseconds"], cell[who]["microseconds"])
 
 
 def speed_up(ratios: np.ndarray) -> str:
@@ -26,9 +26,16 @@ def speed_up(ratios: np.ndarray) -> str:
     return f"**{middle:.2f}** ({low:.2f} to {high:.2f})"
 
 
-def geometric_mean(cells: Iterable[dict[str, Any]]) -> str:
+def ceiling(cell: dict[str, Any]) -> str:
+    """The speed-up of the floor."""
+    fastest = "floor" in cell and fastest_peer(cell, "floor")
+    return f"{np.median(fastest[1]):.2f}" if fastest else "-"
+
+
+def geometric_mean(cells: Iterable[dict[str, Any]], who: str = "jaxreplay") -> str:
     """Of the median speed-ups in the cells that have a peer."""
-    medians = [np.median(fastest[1]) for fastest in map(fastest_peer, cells) if fastest]
+    fastest = [fastest_peer(cell, who) for cell in cells if who in cell]
+    medians = [np.median(ratios) for _, ratios in filter(None, fastest)]
     return f"{np.exp(np.log(medians).mean()):.2f} over {len(medians)}" if medians else "none"
 
 
@@ -59,7 +66,7 @@ def row(name: str, cell: dict[str, Any]) -> str:
     columns = [
         name.replace("*", r"\*"),
         *compared,
-        show("floor", "microseconds", 1),
+        ceiling(cell),
         " / ".join(show(who, "compile_seconds", 1) for who in ("jaxreplay", peer)),
         " / ".join(show(who, "megabytes", 0) for who in ("jaxreplay", peer)),
     ]

@@ -15,9 +15,10 @@ import command
 import jax
 import report
 from cells import CELLS, TINY
+from floor import floor
 from host_peers import baselines_contenders, cpprb_contenders
 from jax_peers import brax_contenders, flashbax_contenders
-from ours import floor, jaxreplay
+from ours import jaxreplay
 from timing import figures, machine
 from workloads import Workload
 
@@ -80,9 +81,11 @@ def main() -> None:
                 cells[name] = process.submit(measure, work, peers, args.rounds).result()
                 print(report.row(name, cells[name]), flush=True)
                 pathlib.Path(f"{args.output}.json").write_text(json.dumps(results))
-    mean = report.geometric_mean(cells[name] for name in names if is_fair(CELLS[name]))
+    fair = [cells[name] for name in names if is_fair(CELLS[name])]
+    mean = report.geometric_mean(fair)
     print(f"\n{results.get('machine')}. *Peers do a plain add and sample.")
     print(f"Geometric mean of the compiled cells in which peers do the same work: {mean}.")
+    print(f"The ceiling is the floor's speed-up: {report.geometric_mean(fair, 'floor')}.")
 
 
 if __name__ == "__main__":

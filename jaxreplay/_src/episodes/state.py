@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from jaxreplay._src.priorities.updates import Priorities
 
 # In a larger batch, the first rows would leave the cache again before they are read.
-_MAX_PREFETCHED_ROWS = 2**14
+MAX_PREFETCHED_ROWS = 2**14
 
 
 class Offload(Protocol):
@@ -239,7 +239,7 @@ def readable(state: State) -> AbstractContextManager[State]:
 
 def for_batch(state: State, shape: tuple[int, ...]) -> State:
     """`state`, set up for reading a batch of this `shape`."""
-    if math.prod(shape) <= _MAX_PREFETCHED_ROWS:
+    if math.prod(shape) <= MAX_PREFETCHED_ROWS:
         return state
     steps, observations = (x.replace(prefetches=False) for x in (state.steps, state.observations))
     return state.replace(steps=steps, observations=observations)

@@ -1,0 +1,80 @@
+"""The least that a cycle takes in JAX, with no episodes or priorities to keep.
+
+One array is as large as the steps held, with each observation once. A cycle fills as many of its
+bytes as its steps have, in one piece, and gives the learner arrays as large as a batch's, from one
+random place for each row. From Python, that is one call.
+"""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from ours import buffer_for
+from python_loops import timed
+from timing import Buffer, Contender, accumulator, compiled_loop, filled, size_of
+from workloads import Workload
+
+from jaxreplay._src.base import randomness
+from jaxreplay._src.base.gather import gather
+from jaxreplay._src.episodes.state import MAX_PREFETCHED_ROWS
+
+State = tuple[Array, Array]
+
+
+def floor(work: Workload) -> Contender:
+    buffer = _bare_buffer(work)
+    if work.interface != "python":
+        return compiled_loop(work, buffer)
+    steps = np.zeros(work.time * work.envs * _step_bytes(work), np.uint8)
+    state = filled(work, buffer.state, buffer.add)
+    carry = state, accumulator(buffer, state), jnp.uint32(0)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def call(carry: Any, steps: Array) -> Any:
+        state, total, count = carry
+        state = _write(state, steps.size, steps[:1].sum())
+        batch = buffer.sample(state, jax.random.key(count))
+        return state, jax.tree.map(jnp.add, total, batch), count + 1
+
+    def cycle() -> None:
+        nonlocal carry
+        carry = call(carry, steps)
+
+    return timed(cycle, lambda: jax.block_until_ready(carry))
+
+
+def _bare_buffer(work: Workload) -> Buffer:
+    def some_batch() -> Any:
+        ours = buffer_for(work)
+        batch = ours.sample(ours.state, jax.random.key(0))
+        return batch if work.goals else work.used(batch[0] if work.returns else batch)
+
+    fields = jax.tree.leaves(jax.eval_shape(some_batch))
+    *ends, words = itertools.accumulate(math.ceil(size_of(x) / work.batch_size / 4) for x in fields)
+    rows = max(work.capacity * _step_bytes(work) // (4 * words), 1)
+
+    def add(state: State, steps: Any) -> State:
+        return _write(state, steps.reward.size * _step_bytes(work), state[1])
+
+    def sample(state: State, key: Array) -> list[Array]:
+        places = randomness.below(randomness.split(key, (work.batch_size,)), jnp.int32(rows))
+        batch = gather(state[0], places, prefetch=work.batch_size <= MAX_PREFETCHED_ROWS)
+        return jnp.split(batch, ends, axis=1)
+
+    return Buffer((jnp.zeros((rows, words), jnp.uint32), jnp.int32(0)), add, sample)
+
+
+def _step_bytes(work: Workload) -> int:
+    return size_of(work.example().replace(next_obs=None))
+
+
+def _write(state: State, nbytes: int, value: Array) -> State:
+    store, row = state
+    count = min(math.ceil(nbytes / size_of(store[0])), len(store))
+    values = jnp.full((count, store.shape[1]), value, store.dtype)
+    return lax.dynamic_update_slice(store, values, (row, 0)), (row + count) % len(store)
