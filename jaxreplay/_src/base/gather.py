@@ -12,7 +12,7 @@ from jaxreplay._src.base.compiler import computed_once
 
 _NO_ENTRY = np.uint32(2**32 - 1)
 _MANY_WRITES = 1024
-_CACHE_BYTES = 2**19
+_CACHE_BYTES = 2**17
 _CACHE_LINE_BYTES = 64
 # Past this many lines of one item, the processor's own prefetcher has taken over.
 _MAX_PREFETCHED_LINES = 4
@@ -95,7 +95,7 @@ def _after_prefetch(table: Array, first: Array, *others: Array) -> Array:
             touched |= as_bits(word).astype(first.dtype)
     # No index has all its bits set, so this is `first`. The compiler cannot know that, and must
     # keep the reads.
-    return computed_once(jnp.where(touched & first == _NO_ENTRY, 0, first))
+    return computed_once(jnp.where(computed_once(touched) & first == _NO_ENTRY, 0, first))
 
 
 def _stacked(index: Sequence[Array | int]) -> Array:
