@@ -1,8 +1,9 @@
-"""The least that a cycle takes in JAX, with no episodes or priorities to keep.
+"""The floor: a cycle that only moves bytes, with no episodes or priorities to keep.
 
 One array is as large as the steps held, with each observation once. A cycle fills as many of its
 bytes as its steps have, in one piece, and gives the learner arrays as large as a batch's, from one
-random place for each row. From Python, that is one call.
+random place for each row. From Python, that is one call. It reads as jaxreplay does, so it shows
+what all else costs, and is no limit of the hardware.
 """
 
 import functools
@@ -76,5 +77,5 @@ def _step_bytes(work: Workload) -> int:
 def _write(state: State, nbytes: int, value: Array) -> State:
     store, row = state
     count = min(math.ceil(nbytes / size_of(store[0])), len(store))
-    values = jnp.full((count, store.shape[1]), value, store.dtype)
+    values = jnp.full((count, min(nbytes // 4, store.shape[1])), value, store.dtype)
     return lax.dynamic_update_slice(store, values, (row, 0)), (row + count) % len(store)

@@ -136,6 +136,25 @@ def test_arrays_may_be_reused_and_long_blocks_keep_their_place():
     assert read_all(buffer.snapshot(), jrp.Items()).data.ravel().tolist() == list(range(1, 1505))
 
 
+def test_apply_consumes_no_borrowed_state_and_keeps_no_result():
+    def total(state, key, other):
+        return state, jrp.size(state) + jrp.size(other)
+
+    buffer, other = counting(), counting(2)
+    for lender, donate in ((other, True), (buffer, False)):
+        with lender.borrow() as state, pytest.raises(ValueError, match="only lent"):
+            buffer.apply(total, state, donate=donate)
+    snapshot = other.snapshot()
+    result = buffer.apply(total, snapshot, donate=True)
+    assert (result, held(buffer), held(other)) == (5, [0, 1, 2], [0, 1])
+    reference = weakref.ref(result)
+    del result
+    assert reference() is None
+    snapshot.cursor.size.delete()
+    with pytest.raises(ValueError, match="donated to an earlier call"):
+        buffer.apply(total, snapshot)
+
+
 def test_huge_writes_keep_their_place_and_their_arrays_may_be_reused():
     item = np.zeros((2, 2**20), np.uint8)
     buffer = jrp.Buffer(jrp.Step(item[0], 0, 0.0, item[0], False, False), 16, num_envs=2)
@@ -145,6 +164,7 @@ def test_huge_writes_keep_their_place_and_their_arrays_may_be_reused():
         step = jrp.Step(item, zeros, zeros, item + 1, no, no)
         if t == 2:
             buffer.end_episode()
+            buffer.extend(stack([step] * 2), mask=np.zeros((2, 2), bool))
             buffer.extend(jax.tree.map(lambda leaf: leaf[None], step))
         else:
             buffer.add(step, mask=[True, t > 0])

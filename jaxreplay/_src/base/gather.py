@@ -51,7 +51,7 @@ def put(
         # second write, which is dropped.
         starts, values = jnp.vstack([starts, starts | _NO_ENTRY]), jnp.concatenate([values, values])
     if values.size >= _MANY_WRITES:
-        # Fused with their reshapes, they would be copied first, at a division for each value.
+        # XLA would otherwise turn the reshapes of `values` into a copy, and a very slow one.
         values = computed_once(values)
     slices = jnp.expand_dims(values, range(1, 2 + array.ndim - values.ndim))
     axes = lax.ScatterDimensionNumbers(tuple(range(1, slices.ndim)), (), tuple(range(len(index))))
@@ -69,7 +69,7 @@ def gather(table: Array, *index: Array | int, prefetch: bool = True) -> Array:
     word_bytes = table.dtype.itemsize
     if table.size * word_bytes <= _CACHE_BYTES:
         return take(table, *index)
-    # The fewer instructions lie between two reads, the more of them the processor has under way.
+    # With the index worked out beforehand, the loop is short, and more of its reads overlap.
     first, *others = (x if isinstance(x, int) else computed_once(jnp.uint32(x)) for x in index)
     if prefetch and table.shape[-1] * word_bytes <= _MAX_PREFETCHED_ITEM_BYTES:
         first = lax.platform_dependent(

@@ -49,7 +49,7 @@ def append_steps(state: State, steps: Step, mask: Array) -> State:
     observations, cursor = state.observations, _with_time_axis(state.cursor)
 
     if state.observations.item_bytes * mask.size >= _LARGE_OBS_BYTES:
-        # Both the comparison and the write read it.
+        # XLA would otherwise make one copy for the comparison, and another for the write.
         steps = steps.replace(obs=jax.tree.map(computed_once, steps.obs))
     terminal = is_terminal(steps)
     ends = terminal | steps.truncated
@@ -71,14 +71,10 @@ def append_steps(state: State, steps: Step, mask: Array) -> State:
     next_obs_slot = observations.ahead(cursor.next_obs_slot, obs_count, at_most=2 * time)
     later_obs = obs_count[-1:] - obs_count
     obs_slot = observations.behind(next_obs_slot, jnp.int32(1))
-    writes = [
+    observations = observations.write_all(
         (obs_slot, steps.obs, is_first & (later_obs + 1 < observations.slots)),
         (next_obs_slot, steps.next_obs, mask & (later_obs < observations.slots)),
-    ]
-    if mask.size == 1:  # A lone write costs as much as two; see `put`.
-        writes = [jax.tree.map(lambda *parts: jnp.concatenate(parts), *writes)]
-    for slot, values, where in writes:
-        observations = observations.write(slot, values, where=where)
+    )
 
     # An episode's record is written once per block, by its newest step.
     episode_slot = state.episodes.ahead(cursor.episode_slot, episode_count, at_most=time)

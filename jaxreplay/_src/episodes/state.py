@@ -238,7 +238,7 @@ def readable(state: State) -> AbstractContextManager[State]:
 
 
 def for_batch(state: State, shape: tuple[int, ...]) -> State:
-    """`state`, set up for reading a batch of this `shape`."""
+    """`state`, whose reads are prefetched only if that pays for a batch of this `shape`."""
     if math.prod(shape) <= MAX_PREFETCHED_ROWS:
         return state
     steps, observations = (x.replace(prefetches=False) for x in (state.steps, state.observations))

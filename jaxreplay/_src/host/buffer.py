@@ -519,8 +519,7 @@ class Buffer[DefaultBatch = Any]:
         """
         self._checkup.tick()
         try:
-            call = _Apply(function)
-            result = self._launch(call, *arguments, keys=1, donate=donate, comes_back=True)
+            result = self._launch(_Apply(function), *arguments, keys=1, donate=donate)
             if self._keeper.state.offload:
                 self._keeper.wait()  # The result may be None, which says nothing of the reads.
             return result()

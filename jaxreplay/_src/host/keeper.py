@@ -8,6 +8,7 @@ import contextlib
 import functools
 import re
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -37,6 +38,8 @@ _MAX_FORMATS = 6
 _MAX_REHEARSED = 256
 _MAX_UNTRIED_BYTES = 2**28
 
+_keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
+
 
 class Keeper:
     """A state, the records of the writes that wait for it, and a stream of keys.
@@ -55,6 +58,7 @@ class Keeper:
         self._tape = Tape((), 0)
         self._programs: dict[Any, Callable[..., Any]] = {}
         self.replace(state)
+        _keepers.add(self)
 
     def replace(self, state: State) -> None:
         """Takes over `state`, and drops the writes that wait."""
@@ -68,7 +72,7 @@ class Keeper:
             self.state, self._home, self._device = state, home, device
             self._tape = Tape(self._tape.formats, room)
             self._records: list[bytes] = []
-            self._results: dict[int, Any] = {}
+            self._results: list[weakref.ref[Array]] = []
             self._waiting_bytes, self._is_lent = 0, False
 
     def wait(self) -> None:
@@ -82,7 +86,7 @@ class Keeper:
         with self.lock, HeldSignals():
             self.wait()
             self.state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.state)
-            self._records, self._results, self.is_closed = [], {}, True
+            self._records, self.is_closed = [], True
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -127,32 +131,20 @@ class Keeper:
         with jax.core.eval_context(), self._surroundings(), jax.transfer_guard("allow"):
             yield
 
-    def run(
-        self,
-        function: Function,
-        *arguments: Any,
-        keys: int = 0,
-        donate: bool = False,
-        comes_back: bool = False,
-    ) -> Any:
-        """Applies the waiting writes and then `function`, which uses that many `keys`.
-
-        If the result often `comes_back` as an argument, it is kept, so as to know it again.
-        """
+    def run(self, function: Function, *arguments: Any, keys: int = 0, donate: bool = False) -> Any:
+        """Applies the waiting writes and then `function`, which uses that many `keys`."""
         leaves, treedef = jax.tree.flatten(arguments)
-        # An earlier call's results are at home, and can fail only together with the state.
-        known = self._results
-        if arrays := [x for x in leaves if id(x) not in known and isinstance(x, jax.Array)]:
-            if not is_concrete(arrays):
-                raise traced_error()
-            # If the work behind an argument failed, it would pass its failure on to the state.
-            jax.block_until_ready(arrays)
+        arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+        # The last results need no checks: they are at home, and can fail only with the state.
+        results = {id(result()) for result in self._results}
+        if others := [array for array in arrays if id(array) not in results]:
+            _check_arguments(others, at_risk=list(_keepers) if donate else [self])
             leaves = brought_to(self._home, leaves)
         with self.lock:
             self.check_open()
             result = self._call(_Call(function, treedef, donate), leaves, keys)
-            if comes_back and leaves:
-                self._results = {id(leaf): leaf for leaf in jax.tree.leaves(result)}
+            if arrays:
+                self._results = list(map(weakref.ref, jax.tree.leaves(result)))
             return result
 
     def _learn(self, form: Format) -> None:
@@ -249,6 +241,24 @@ _CALLBACK_WARNING = (
     "offloaded frames. One that raised would destroy a state updated in place, so the whole buffer "
     "is copied each time. Print, or draw from the other buffer, outside the call."
 )
+
+
+def _check_arguments(arrays: list[Array], at_risk: list[Keeper]) -> None:
+    """Raises unless `arrays` are sound, and hold the state of no keeper `at_risk`."""
+    if not is_concrete(arrays):
+        raise traced_error()
+    if any(array.is_deleted() for array in arrays):
+        raise ValueError(
+            "An argument was donated to an earlier call, or deleted. After donate=True, go on with "
+            "what that call returned."
+        )
+    if {id(keeper.state.cursor.size) for keeper in at_risk} & set(map(id, arrays)):
+        raise ValueError(
+            "An argument is a state that a Buffer has only lent, and this call would consume it. "
+            "Pass a snapshot(), or another buffer's state without donate=True."
+        )
+    # If the work behind an argument failed, it would pass its failure on to the state.
+    jax.block_until_ready(arrays)
 
 
 def traced_error() -> TypeError:

@@ -16,7 +16,7 @@ from jaxreplay._src.host.tape import Format
 
 # Replaying more steps than this one by one takes longer than compiling a write of their length.
 _MAX_WAITING_STEPS = 1000
-# A record is copied twice more than the arguments of a call. Past this, a call costs less.
+# Waiting takes two more copies of a write's bytes. Past this, a call of its own costs less.
 _MAX_RECORD_BYTES = 2**20
 
 
@@ -48,7 +48,7 @@ class Staging:
         check_takes_steps(self._keeper.state)
         form = self._step_format
         if form and (arrays := _on_host(leaves, mask)):
-            self._stage(form, arrays)
+            self._stage_or_run(form, arrays)
         else:
             # JAX may read host arrays after the call has returned, when the caller reuses them.
             leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
@@ -79,7 +79,9 @@ class Staging:
         # Other blocks wait as single steps.
         self._usual_length = self._usual_length or length
         if length == self._usual_length:
-            self._stage(form, arrays)
+            self._stage_or_run(form, arrays)
+        elif form.nbytes > _MAX_RECORD_BYTES * length:
+            self._run_copied(form, arrays)
         else:
             single = form.of_one_step()
             self._keeper.stage(single, *map(single.pack, zip(*arrays, strict=True)))
@@ -90,15 +92,18 @@ class Staging:
     def submit(self, checked: Write) -> None:
         form = Format.of(checked)
         if form and (arrays := _on_host(jax.tree.leaves(checked.arguments))):
-            self._stage(form, arrays)
+            self._stage_or_run(form, arrays)
         else:
             self._run(checked)
 
-    def _stage(self, form: Format, arrays: Sequence[np.ndarray]) -> None:
+    def _stage_or_run(self, form: Format, arrays: Sequence[np.ndarray]) -> None:
         if form.nbytes <= _MAX_RECORD_BYTES:
             self._keeper.stage(form, form.pack(arrays))
         else:
-            self._run(form.write_of(list(map(aligned_copy, arrays))))
+            self._run_copied(form, arrays)
+
+    def _run_copied(self, form: Format, arrays: Sequence[np.ndarray]) -> None:
+        self._run(form.write_of(list(map(aligned_copy, arrays))))
 
     def _run(self, checked: Write) -> None:
         self._keeper.run(_Writer(checked.update, checked.env_axis), *checked.arguments)

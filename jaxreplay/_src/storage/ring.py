@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -30,6 +31,7 @@ class Ring(Replaceable):
     slots: int = static()
     time_major: bool = static()
     prefetches: bool = static(default=True)
+    """False only while a huge batch is read; see `for_batch`."""
 
     @classmethod
     def zeros(cls, item: PyTree, envs: int, slots: int) -> Ring:
@@ -95,6 +97,23 @@ class Ring(Replaceable):
         packed = zip(self.columns, self.packing.pack(items, slot.size), strict=True)
         columns = tuple(put(old, self._index(env, slot), new, where=where) for old, new in packed)
         return self.replace(columns=columns)
+
+    def write_all(self, *writes: tuple[Array, PyTree, Array]) -> Ring:
+        """`write` for each `(slot, items, where)`."""
+
+        def apart() -> Ring:
+            ring = self
+            for slot, items, where in writes:
+                ring = ring.write(slot, items, where=where)
+            return ring
+
+        def together() -> Ring:
+            slot, items, where = jax.tree.map(lambda *parts: jnp.concatenate(parts), *writes)
+            return self.write(slot, items, where=where)
+
+        # Joining saves a GPU a launch, and costs a CPU a copy. `put` copies a lone item anyway.
+        is_lone = writes[0][0].size == 1
+        return together() if is_lone else lax.platform_dependent(cpu=apart, default=together)
 
     def overwrite(
         self, env: Array, slot: Array, leaves: Sequence[Array | None], first: int, *, where: Array
