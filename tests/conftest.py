@@ -13,6 +13,16 @@ for option, value in STRICT.items():
     jax.config.update(option, value)
 
 
+def pytest_addoption(parser):
+    text = "run the code that is written for accelerators, even on a CPU"
+    parser.addoption("--accelerator-code", action="store_true", help=text)
+
+
+def pytest_configure(config):
+    if config.getoption("--accelerator-code"):
+        jax.lax.platform_dependent = lambda *arguments, cpu, default: default(*arguments)
+
+
 @pytest.fixture
 def standard_promotion():
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

@@ -179,16 +179,16 @@ def test_repr():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("envs", [3, 600], ids=["env-major", "time-major"])
-def test_large_rings(envs):
-    """Large rings have their own layout and are read with a prefetch."""
+@pytest.mark.parametrize(("envs", "rows"), [(3, 5000), (600, 5000), (600, 20_000)])
+def test_large_rings(envs, rows):
+    """Many envs have their own layout, and all but huge batches are read with a prefetch."""
     slots = 2**16 if envs == 3 else 128
     example = jrp.Step(np.zeros(20, np.float32), 0, 0.0, np.zeros(20, np.float32), False, False)
     t, env = np.indices((slots + 30, envs))
     obs = np.float32(1000 * env + t % 1000)[..., None] + np.arange(20, dtype=np.float32) / 32
     steps = jrp.Step(obs, t, env, obs + 1, t < 0, t % 1000 == 999)
     state = jrp.extend(jrp.init(example, slots * envs, num_envs=envs), steps, donate=True)
-    batch = jax.device_get(jrp.sample(state, KEY, 5000, jrp.Transitions(2, gamma=1.0)))
+    batch = jax.device_get(jrp.sample(state, KEY, rows, jrp.Transitions(2, gamma=1.0)))
     env, t = name_of(batch.index)
     assert t.min() >= 30
     assert state.unflagged_resets == 0
