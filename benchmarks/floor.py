@@ -1,13 +1,12 @@
 """The floor: a cycle that only moves bytes, with no episodes or priorities to keep.
 
 One array is as large as the steps held, with each observation once. A cycle fills as many of its
-bytes as its steps have, in one piece, and gives the learner arrays as large as a batch's, from one
+bytes as its steps have, in one piece, and gives the learner one array as large as a batch, from one
 random place for each row. From Python, that is one call. It reads as jaxreplay does, so it shows
 what all else costs, and is no limit of the hardware.
 """
 
 import functools
-import itertools
 import math
 from typing import Any
 
@@ -39,8 +38,7 @@ def floor(work: Workload) -> Contender:
     def call(carry: Any, steps: Array) -> Any:
         state, total, count = carry
         state = _write(state, steps.size, steps[:1].sum())
-        batch = buffer.sample(state, jax.random.key(count))
-        return state, jax.tree.map(jnp.add, total, batch), count + 1
+        return state, total + buffer.sample(state, jax.random.key(count)), count + 1
 
     def cycle() -> None:
         nonlocal carry
@@ -55,17 +53,15 @@ def _bare_buffer(work: Workload) -> Buffer:
         batch = ours.sample(ours.state, jax.random.key(0))
         return batch if work.goals else work.used(batch[0] if work.returns else batch)
 
-    fields = jax.tree.leaves(jax.eval_shape(some_batch))
-    *ends, words = itertools.accumulate(math.ceil(size_of(x) / work.batch_size / 4) for x in fields)
+    words = math.ceil(size_of(jax.eval_shape(some_batch)) / work.batch_size / 4)
     rows = max(work.capacity * _step_bytes(work) // (4 * words), 1)
 
     def add(state: State, steps: Any) -> State:
         return _write(state, steps.reward.size * _step_bytes(work), state[1])
 
-    def sample(state: State, key: Array) -> list[Array]:
+    def sample(state: State, key: Array) -> Array:
         places = randomness.below(randomness.split(key, (work.batch_size,)), jnp.int32(rows))
-        batch = gather(state[0], places, prefetch=work.batch_size <= MAX_PREFETCHED_ROWS)
-        return jnp.split(batch, ends, axis=1)
+        return gather(state[0], places, prefetch=work.batch_size <= MAX_PREFETCHED_ROWS)
 
     return Buffer((jnp.zeros((rows, words), jnp.uint32), jnp.int32(0)), add, sample)
 
