@@ -94,7 +94,7 @@ def _after_prefetch(table: Array, first: Array, *others: Array) -> Array:
         if word.dtype.itemsize <= 4 or jnp.issubdtype(word.dtype, jnp.integer):
             touched |= as_bits(word).astype(first.dtype)
     # No index has all its bits set, so this is `first`. The compiler cannot know that, and must
-    # keep the reads.
+    # keep the reads. They get a kernel of their own, so that nothing lengthens their loop.
     return computed_once(jnp.where(computed_once(touched) & first == _NO_ENTRY, 0, first))
 
 

@@ -79,7 +79,8 @@ class Reader:
         offset = self._clamp(offset)
         stored = self._record(offset)
         terminal, truncated = flags_of(stored.tag)
-        # An episode that was closed without a flag ends in a truncation.
+        # An episode that was closed without a flag ends in a truncation. On a CPU, `where` below
+        # compiles to quicker code than the same logic in `&` and `|`.
         is_last = self.finished & (offset == self.steps_after)
         return Step(
             obs=self.obs(offset),
