@@ -20,7 +20,8 @@ from timing import Buffer, Contender, accumulator, compiled_loop, filled, size_o
 from workloads import Workload
 
 from jaxreplay._src.base import randomness
-from jaxreplay._src.base.gather import gather
+from jaxreplay._src.base.compiler import vectorized
+from jaxreplay._src.base.gather import scattered, take
 from jaxreplay._src.episodes.state import MAX_PREFETCHED_ROWS
 
 State = tuple[Array, Array]
@@ -61,7 +62,8 @@ def _bare_buffer(work: Workload) -> Buffer:
 
     def sample(state: State, key: Array) -> Array:
         places = randomness.below(randomness.split(key, (work.batch_size,)), jnp.int32(rows))
-        return gather(state[0], places, prefetch=work.batch_size <= MAX_PREFETCHED_ROWS)
+        index = scattered(state[0], places, prefetch=work.batch_size <= MAX_PREFETCHED_ROWS)
+        return vectorized(take(state[0], *index))
 
     return Buffer((jnp.zeros((rows, words), jnp.uint32), jnp.int32(0)), add, sample)
 

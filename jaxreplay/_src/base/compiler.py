@@ -4,6 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay._src.base.bits import as_bits
+
+# LLVM vectorizes no loop over a narrower row, and that over a wider one by itself.
+VECTORIZED_WIDTHS = range(16, 52)
+_VECTORIZED_DTYPES = (jnp.float32, jnp.uint8, jnp.uint16, jnp.uint32)
+
 
 def computed_once[T](values: T) -> T:
     """`values`, worked out in a kernel of their own.
@@ -35,3 +41,25 @@ def true_after(values: Array) -> Array:
     earlier read. Putting this in a write's mask makes it depend on the reads behind `values`.
     """
     return values[(0,) * values.ndim].astype(jnp.float32) > -jnp.inf
+
+
+@jax.jit
+def vectorized(rows: Array) -> Array:
+    """`rows`, which the CPU kernel that makes them moves with vector instructions.
+
+    LLVM unrolls a short loop over a row, which then moves one value at a time, and so has few reads
+    of memory under way at once. This adds a test that always passes, and whose many multiplications
+    make the loop too long to unroll. Once the loop is vectorized, the test is worked out at compile
+    time, and nothing of it remains.
+    """
+    if rows.shape[-1] not in VECTORIZED_WIDTHS or rows.dtype not in _VECTORIZED_DTYPES:
+        return rows
+
+    def on_cpu() -> Array:
+        # Without a zero that depends on `rows`, XLA would move the test to a kernel of its own.
+        zero = as_bits(rows).astype(jnp.uint32) * 2 & 1
+        column = lax.broadcasted_iota(jnp.uint32, rows.shape, rows.ndim - 1) + zero
+        # Such a power is odd, or has overflowed to 0.
+        return jnp.where(column**255 != 2, rows, jnp.zeros_like(rows))
+
+    return lax.platform_dependent(cpu=on_cpu, default=lambda: rows)

@@ -8,26 +8,24 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay._src.base.bits import as_bits
-from jaxreplay._src.base.compiler import computed_once
+from jaxreplay._src.base.compiler import VECTORIZED_WIDTHS, computed_once
 
 _NO_ENTRY = np.uint32(2**32 - 1)
 _MANY_WRITES = 1024
 _CACHE_BYTES = 2**17
-_CACHE_LINE_BYTES = 64
-# Past this many lines of one item, the processor's own prefetcher has taken over.
-_MAX_PREFETCHED_LINES = 4
-# Beside copying an item this large, the wait for it is nothing.
-_MAX_PREFETCHED_ITEM_BYTES = 4096
 
 
-def take(array: Array, *index: Array | int) -> Array:
-    """`array[index]` without the bounds handling, which costs as much as a small read."""
+def take(array: Array, *index: Array | int, run: int | None = None) -> Array:
+    """`array[index]` without the bounds handling, which costs as much as a small read.
+
+    With `run`, the last of `index` is the start of that many values.
+    """
     starts, count = _stacked(index), len(index)
-    kept = range(starts.ndim - 1, starts.ndim - 1 + array.ndim - count)
-    axes = lax.GatherDimensionNumbers(tuple(kept), tuple(range(count)), tuple(range(count)))
-    return lax.gather(
-        array, starts, axes, (1,) * count + array.shape[count:], mode="promise_in_bounds"
-    )
+    dropped = tuple(range(count - (run is not None)))
+    sizes = (1,) * len(dropped) + (array.shape[count:] if run is None else (run,))
+    kept = range(starts.ndim - 1, starts.ndim - 1 + array.ndim - len(dropped))
+    axes = lax.GatherDimensionNumbers(tuple(kept), dropped, tuple(range(count)))
+    return lax.gather(array, starts, axes, sizes, mode="promise_in_bounds")
 
 
 def put(
@@ -64,33 +62,29 @@ def entry_of(outer: Array, inner: Array, inner_size: int) -> Array:
     return outer.astype(jnp.uint32) * inner_size + inner.astype(jnp.uint32)
 
 
-def gather(table: Array, *index: Array | int, prefetch: bool = True) -> Array:
-    """`take` for a batch of entries that are unlikely to be in cache."""
-    word_bytes = table.dtype.itemsize
-    if table.size * word_bytes <= _CACHE_BYTES:
-        return take(table, *index)
+def scattered(table: Array, *index: Array, prefetch: bool = True) -> tuple[Array, ...]:
+    """`index`, made ready to `take` a batch of entries that are unlikely to be in cache."""
+    if table.size * table.dtype.itemsize <= _CACHE_BYTES:
+        return index
     # With the index worked out beforehand, the loop is short, and more of its reads overlap.
-    first, *others = (x if isinstance(x, int) else computed_once(jnp.uint32(x)) for x in index)
-    if prefetch and table.shape[-1] * word_bytes <= _MAX_PREFETCHED_ITEM_BYTES:
+    first, *others = computed_once([jnp.uint32(part) for part in index])
+    # Those of wider entries overlap by themselves, since they take few instructions per cache line.
+    if prefetch and table.shape[-1] <= VECTORIZED_WIDTHS.start:
         first = lax.platform_dependent(
             table, first, *others, cpu=_after_prefetch, default=lambda _, first, *__: first
         )
-    return take(table, first, *others)
+    return first, *others
 
 
 def _after_prefetch(table: Array, first: Array, *others: Array) -> Array:
     """Returns `first`, but only once all those entries are in cache.
 
-    A CPU gather waits for memory one item at a time. A tight loop that reads one word of each
-    cache line lets those waits overlap.
+    A CPU gather waits for memory one entry at a time. A tight loop that reads only the two ends of
+    each lets those waits overlap.
     """
-    width, per_line = table.shape[-1], _CACHE_LINE_BYTES // table.dtype.itemsize
-    positions = list(range(0, width, per_line))
-    if per_line % width and width % per_line:
-        positions.append(width - 1)  # An unaligned item may end on one more line.
     touched = jnp.zeros_like(first)
-    for position in positions[:_MAX_PREFETCHED_LINES]:
-        word = take(table, first, *others, position)
+    for end in (0, table.shape[-1] - 1):
+        word = take(table, first, *others, end)
         if word.dtype.itemsize <= 4 or jnp.issubdtype(word.dtype, jnp.integer):
             touched |= as_bits(word).astype(first.dtype)
     # No index has all its bits set, so this is `first`. The compiler cannot know that, and must

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._src.base.bits import as_bits, is_key
+from jaxreplay._src.base.compiler import vectorized
 from jaxreplay._src.base.pytrees import PyTree, at_least_float32
 
 
@@ -56,7 +57,7 @@ def _identical(a: Array, b: Array) -> Array:
     """Whether all bits along the last axis are equal."""
     if is_key(a.dtype) or as_bits(a).dtype not in (jnp.uint8, jnp.uint16, jnp.uint32, jnp.uint64):
         return (a == b).all(-1)
-    return (as_bits(a) ^ as_bits(b)).max(-1, initial=0) == 0
+    return vectorized(as_bits(a) ^ as_bits(b)).max(-1, initial=0) == 0
 
 
 def _close(a: Array, b: Array) -> Array:

@@ -5,6 +5,7 @@ from jax import Array
 
 from jaxreplay._src.base import randomness
 from jaxreplay._src.base.arguments import check_key
+from jaxreplay._src.base.compiler import computed_once
 from jaxreplay._src.base.pytrees import PyTree, record, zero_unless
 from jaxreplay._src.episodes.index import Index, check_index
 from jaxreplay._src.episodes.position import Position
@@ -99,6 +100,8 @@ def _sample_goals(
             (-reader.steps_before <= steps) & (steps <= reader.steps_after)
         )
         valid = position.valid & there.valid & frames_are_held(there, offset, frame_stack)
+        # Worked out within the loop that reads the goals, this would keep its reads apart.
+        valid = computed_once(valid)
         goals = Goals(
             obs=read_frames(there, offset, frame_stack, padding),
             index=goal.index,

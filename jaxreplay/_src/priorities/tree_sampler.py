@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._src.base.compiler import computed_once
-from jaxreplay._src.base.gather import gather, take
+from jaxreplay._src.base.gather import scattered, take
 from jaxreplay._src.priorities.sum_tree import FAN_OUT, SumTree, families, pyramid, sum_children
 
 
@@ -63,7 +63,8 @@ class TreeSampler:
 
     def _children(self, height: int, parent: Array) -> Array:
         """The masses of the children of `parent`, which lie `height` levels above the slots."""
-        masses = self._counted(gather(families(self._lower[height]), parent))
+        level = families(self._lower[height])
+        masses = self._counted(take(level, *scattered(level, parent)))
         return self._in_range(height, parent * FAN_OUT, masses)
 
     def _in_range(self, height: int, start: Array, masses: Array) -> Array:

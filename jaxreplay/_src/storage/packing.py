@@ -23,6 +23,12 @@ class _Column(NamedTuple):
     """The numbers of the leaves that lie side by side in it."""
 
 
+class Span(NamedTuple):
+    column: int
+    start: int
+    size: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Packing:
     """Maps a pytree to and from a few flat columns, bit for bit."""
@@ -48,6 +54,17 @@ class Packing:
             columns.append(_Column(jnp.dtype(jnp.float32) if is_float32 else bits, numbers))
         return columns
 
+    @functools.cached_property
+    def spans(self) -> list[Span]:
+        """Where each leaf lies."""
+        spans = {}
+        for column, (_, numbers) in enumerate(self._columns):
+            start = 0
+            for number in numbers:
+                spans[number] = Span(column, start, self.leaves[number].size)
+                start += self.leaves[number].size
+        return [spans[number] for number in range(len(spans))]
+
     def zeros(self, shape: tuple[int, ...]) -> tuple[Array, ...]:
         """Gives columns of shape `[*shape, width]`."""
         return tuple(
@@ -65,23 +82,17 @@ class Packing:
             for dtype, leaves in self._columns
         )
 
-    def unpack(self, columns: Sequence[Array]) -> PyTree:
-        values = {}
-        for column, (_, numbers) in zip(columns, self._columns, strict=True):
-            start = 0
-            for number in numbers:
-                leaf = self.leaves[number]
-                flat = reinterpret(column[..., start : start + leaf.size], leaf.dtype)
-                values[number] = flat.reshape(column.shape[:-1] + leaf.shape)
-                start += leaf.size
-        return self.treedef.unflatten(values[i] for i in range(len(values)))
+    def unpack(self, words: Sequence[Array]) -> PyTree:
+        """The items whose leaves have these `[..., size]` words."""
+        return self.treedef.unflatten(
+            reinterpret(flat, leaf.dtype).reshape(flat.shape[:-1] + leaf.shape)
+            for flat, leaf in zip(words, self.leaves, strict=True)
+        )
 
-    def pack_leaf(self, number: int, values: Array, count: int) -> tuple[int, int, Array]:
-        """The column of one leaf, where it starts there, and its `[count, size]` words."""
-        column = next(i for i, c in enumerate(self._columns) if number in c.leaves)
-        dtype, leaves = self._columns[column]
-        start = sum(self.leaves[i].size for i in leaves if i < number)
-        return column, start, reinterpret(values, dtype).reshape(count, self.leaves[number].size)
+    def pack_leaf(self, number: int, values: Array, count: int) -> Array:
+        """The `[count, size]` words of one leaf."""
+        column, _, size = self.spans[number]
+        return reinterpret(values, self._columns[column].dtype).reshape(count, size)
 
     def pack_first(self, leaf: Array) -> Array:
         """The first leaf, a scalar, as the first word of the first column."""

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._src.base.compiler import computed_once
-from jaxreplay._src.base.gather import entry_of, gather, put, take
+from jaxreplay._src.base.compiler import computed_once, vectorized
+from jaxreplay._src.base.gather import entry_of, put, scattered, take
 from jaxreplay._src.base.pytrees import PyTree, Replaceable, record, static
-from jaxreplay._src.storage.packing import Packing
+from jaxreplay._src.storage.packing import Packing, Span
 
 # Reads want an env's steps side by side. From this many envs on, it pays more that one add
 # touches few memory pages.
@@ -71,18 +71,24 @@ class Ring(Replaceable):
         return jnp.where(slot < count, slot - count + self.slots, slot - count)
 
     def read(self, env: Array, slot: Array) -> PyTree:
-        return self.packing.unpack([take(c, *self._index(env, slot)) for c in self.columns])
+        index = self._index(env, slot)
+        return self.packing.unpack([self._words(span, index) for span in self.packing.spans])
 
-    def read_at_random(self, env: Array, slot: Array) -> PyTree:
+    def read_at_random(self, env: Array, slot: Array, *, prefetch: bool = True) -> PyTree:
         """`read` for one row of a batch, under `vmap`."""
         # A row's window of neighbouring slots is quicker to read without a prefetch.
-        index, prefetch = self._index(env, slot), self.prefetches and not slot.ndim
-        return self.packing.unpack([gather(c, *index, prefetch=prefetch) for c in self.columns])
+        index, prefetch = self._index(env, slot), prefetch and self.prefetches and not slot.ndim
+        ready = [scattered(column, *index, prefetch=prefetch) for column in self.columns]
+        words = [self._words(span, ready[span.column]) for span in self.packing.spans]
+        # A leaf with more axes is read in nested loops, which `vectorized` would only slow down.
+        leaves = zip(words, self.packing.leaves, strict=True)
+        return self.packing.unpack([vectorized(x) if leaf.ndim == 1 else x for x, leaf in leaves])
 
     def read_first(self, env: Array, slot: Array) -> Array:
         """Only an item's first leaf, which must be a scalar."""
-        word = gather(self.columns[0], *self._index(env, slot), 0, prefetch=False)
-        return self.packing.unpack_first(computed_once(word))
+        index = scattered(self.columns[0], *self._index(env, slot), prefetch=False)
+        word = self._words(self.packing.spans[0], index)
+        return self.packing.unpack_first(computed_once(word)[..., 0])
 
     def map_first(self, function: Callable[[Array, Array], Array]) -> Ring:
         """Replaces every item's first leaf with `function(env, leaf)`."""
@@ -122,9 +128,14 @@ class Ring(Replaceable):
         columns = list(self.columns)
         for number, values in enumerate(leaves, first):
             if values is not None:
-                i, start, words = self.packing.pack_leaf(number, values, len(slot))
+                i, start, _ = self.packing.spans[number]
+                words = self.packing.pack_leaf(number, values, len(slot))
                 columns[i] = put(columns[i], (*self._index(env, slot), start), words, where=where)
         return self.replace(columns=tuple(columns))
+
+    def _words(self, span: Span, index: tuple[Array, ...]) -> Array:
+        """One leaf. XLA fuses its own gather into what uses it, and drops it if nothing does."""
+        return take(self.columns[span.column], *index, span.start, run=span.size)
 
     @property
     def _stride(self) -> int:
