@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 from matplotlib import pyplot as plt
 
 import jaxreplay as jrp
-from jaxreplay._src.host import keeper
+from jaxreplay._src.host import keeper, program
 
 HINDSIGHT = jrp.Hindsight(lambda achieved, goal, _: achieved == goal)
 
@@ -55,7 +55,7 @@ def held(buffer):
 def compiled(monkeypatch):
     """The memory analysis of each program that a buffer compiles."""
     analyses = []
-    monkeypatch.setattr(keeper.Keeper, "_try_memory", lambda _, use: analyses.append(use))
+    monkeypatch.setattr(program, "_try_memory", lambda use, _: analyses.append(use))
     return analyses
 
 

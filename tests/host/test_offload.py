@@ -23,7 +23,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxreplay as jrp
-from jaxreplay._src.host import keeper
+from jaxreplay._src.host import program
 from jaxreplay._src.host.offload import frames, shelf
 from jaxreplay.gymnasium import Recorder
 
@@ -243,7 +243,7 @@ def test_numbers_may_wrap():
 @slow
 def test_calls_run_in_place_and_apply_may_resize(monkeypatch):
     uses = []
-    monkeypatch.setattr(keeper.Keeper, "_try_memory", lambda _, use: uses.append(use))
+    monkeypatch.setattr(program, "_try_memory", lambda use, _: uses.append(use))
     buffer = counting(jrp.Compressed(), capacity=2**18, priority=jrp.Priority())
 
     def train(state, key):

@@ -1,5 +1,7 @@
 """Host arrays that JAX reads in place on a CPU. It copies those at other addresses."""
 
+import ctypes
+
 import numpy as np
 
 _ALIGNMENT = 64
@@ -7,7 +9,8 @@ _ALIGNMENT = 64
 
 def aligned_bytes(count: int) -> np.ndarray:
     raw = np.empty(count + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
+    # Several times quicker than `raw.ctypes.data`.
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % _ALIGNMENT
     return raw[start : start + count]
 
 

@@ -39,11 +39,12 @@ from jaxreplay._src.functions.since import NewSteps, since
 from jaxreplay._src.functions.update import extras_write, priorities_write, rewards_write
 from jaxreplay._src.host.batches import Batches
 from jaxreplay._src.host.checkup import Checkup
-from jaxreplay._src.host.keeper import Function, Keeper, traced_error
+from jaxreplay._src.host.keeper import Keeper, traced_error
 from jaxreplay._src.host.offload.compressed import Compressed
 from jaxreplay._src.host.offload.on_disk import OnDisk
 from jaxreplay._src.host.offload.staging import OffloadStaging
 from jaxreplay._src.host.offload.store import Fill, Store, copy_of, empty
+from jaxreplay._src.host.program import Function
 from jaxreplay._src.host.signals import HeldSignals
 from jaxreplay._src.host.staging import Staging
 from jaxreplay._src.inputs.step import Step
@@ -226,9 +227,9 @@ class Buffer[DefaultBatch = Any]:
         """For a `Recorder`, whose `state` can be assigned. The caller holds the lock."""
         keeper, store = self._keeper, self._store
         self._lasting.clear()
-        if store is None or keeper.state.offload is None:
+        if store is None or keeper.outline.offload is None:
             keeper.replace(_with_frames(state))
-        elif state.offload is keeper.state.offload and store.has_newest(state):
+        elif state.offload is keeper.outline.offload and store.has_newest(state):
             keeper.replace(state)
         else:
             with keeper.shielded():
@@ -259,17 +260,17 @@ class Buffer[DefaultBatch = Any]:
     @property
     def capacity(self) -> int:
         """The most transitions held: the capacity asked for, rounded up to whole envs."""
-        return self._keeper.state.capacity
+        return self._keeper.outline.capacity
 
     @property
     def num_envs(self) -> int | None:
         """The length of the env axis of added steps, or `None` if they have none."""
-        return self._keeper.state.num_envs
+        return self._keeper.outline.num_envs
 
     @property
     def nbytes(self) -> int:
         """The memory that the state takes, on all devices together, without offloaded frames."""
-        return self._keeper.state.nbytes
+        return self._keeper.outline.nbytes
 
     @property
     def offloaded_nbytes(self) -> int:
@@ -347,7 +348,7 @@ class Buffer[DefaultBatch = Any]:
             >>> buffer.update_priorities(buffer.sample(2).index, [0.5, 2.0])
         """
         checked = priorities_write(index, errors, mask)
-        if self._keeper.state.priorities is not None:
+        if self._keeper.outline.priorities is not None:
             self._staging.submit(checked)
 
     def update_extras(self, index: Index, extras: PyTree, *, mask: Numbers | None = None) -> None:
@@ -358,7 +359,7 @@ class Buffer[DefaultBatch = Any]:
             extras: Some or all of the example's extras, with the axes of `index` in front.
             mask: One flag per transition; where it is false, nothing changes.
         """
-        self._staging.submit(extras_write(self._keeper.state, index, extras, mask))
+        self._staging.submit(extras_write(self._keeper.outline, index, extras, mask))
 
     def update_rewards(
         self, index: Index, rewards: Numbers, *, mask: Numbers | None = None
@@ -370,7 +371,7 @@ class Buffer[DefaultBatch = Any]:
             rewards: One per transition, in the shape of the example's reward.
             mask: One flag per transition; where it is false, nothing changes.
         """
-        self._staging.submit(rewards_write(self._keeper.state, index, rewards, mask))
+        self._staging.submit(rewards_write(self._keeper.outline, index, rewards, mask))
 
     def since(self, bookmark: Index | None, length: int) -> NewSteps:
         """Reads each env's next steps after a bookmark, in order, as `jaxreplay.since` does.
@@ -435,7 +436,7 @@ class Buffer[DefaultBatch = Any]:
             >>> buffer.sample(2, jrp.Transitions(gamma=0.5)).discount.tolist()
             [0.5, 0.5]
         """
-        request = request_for(self._keeper.state, batch_size, view, **options)
+        request = request_for(self._keeper.outline, batch_size, view, **options)
         if key is not None:
             check_key(key)
         self._checkup.tick()
@@ -485,9 +486,9 @@ class Buffer[DefaultBatch = Any]:
             >>> next(buffer.batches(2, ahead=2)).data.tolist()
             [7, 7]
         """
-        request = request_for(self._keeper.state, batch_size, view, **options)
+        request = request_for(self._keeper.outline, batch_size, view, **options)
         key = jax.eval_shape(jax.random.key, 0)
-        batch = jax.tree.leaves(jax.eval_shape(draw_batch, self._keeper.state, key, request))
+        batch = jax.tree.leaves(jax.eval_shape(draw_batch, self._keeper.outline, key, request))
         fitting = _MAX_GROUP_BYTES // sum(leaf.size * leaf.dtype.itemsize for leaf in batch)
         ahead = min(positive_int("ahead", ahead), max(fitting, 1))
         draw = functools.partial(self._launch, _DrawSeveral(ahead), request, keys=ahead)
@@ -520,7 +521,7 @@ class Buffer[DefaultBatch = Any]:
         self._checkup.tick()
         try:
             result = self._launch(_Apply(function), *arguments, keys=1, donate=donate)
-            if self._keeper.state.offload:
+            if self._keeper.outline.offload:
                 self._keeper.wait()  # The result may be None, which says nothing of the reads.
             return result()
         finally:
@@ -552,7 +553,7 @@ class Buffer[DefaultBatch = Any]:
             return True
         options: Any = {"prioritized": prioritized, "newest": newest}
         if enough := self._ask(can_sample, minimum, view, **options):
-            state = self._keeper.state
+            state = self._keeper.outline
             self._note_possible(
                 name, request_for(state, state.shards.count, view, **options), minimum
             )

@@ -5,38 +5,33 @@ An interrupt, another thread, or a failure of the compiled code at that moment w
 """
 
 import contextlib
-import functools
-import re
-import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxreplay._src.base import randomness
 from jaxreplay._src.base.devices import brought_to
 from jaxreplay._src.base.pytrees import is_concrete
 from jaxreplay._src.episodes.state import State
 from jaxreplay._src.host.lock import Lock
+from jaxreplay._src.host.program import (
+    MAX_PROGRAMS,
+    ONLY_WRITES,
+    Call,
+    Function,
+    Outline,
+    Program,
+    program_for,
+)
 from jaxreplay._src.host.signals import HeldSignals
 from jaxreplay._src.host.tape import Format, Tape
-
-Function = Callable[..., tuple[State, Any]]
-"""`function(state, keys, *arguments)`, where `keys(n)` gives the buffer's next `n` keys."""
-
-NEVER_RAISES = "jaxreplay_never_raises"
-"""The XLA metadata of a callback that is safe in a call that updates a state in place."""
 
 # A CPU reads a tape in place, but an accelerator is sent all of it per call, so gets a short one.
 _HOST_TAPE_BYTES, _ACCELERATOR_TAPE_BYTES = 2**19, 2**15
 # Each format is compiled into every call. Past this many, they take turns in the last place.
 _MAX_FORMATS = 6
-_MAX_REHEARSED = 256
-_MAX_UNTRIED_BYTES = 2**28
 
 _keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
 
@@ -45,7 +40,7 @@ class Keeper:
     """A state, the records of the writes that wait for it, and a stream of keys.
 
     Attributes:
-        state: Without the writes that wait. Its arrays may be used only with `lock` held.
+        outline: The state with only the type of each array, which any thread may look at.
         writes: Rises with each write that is taken, so tells whether one that raised took effect.
     """
 
@@ -56,7 +51,9 @@ class Keeper:
         self.keys_used = self.writes = 0
         self.is_closed = False
         self._tape = Tape((), 0)
-        self._programs: dict[Any, Callable[..., Any]] = {}
+        self._programs: dict[Any, Program] = {}
+        self._outline = Outline.of(state)
+        self.outline = self._outline.state
         self.replace(state)
         _keepers.add(self)
 
@@ -69,7 +66,8 @@ class Keeper:
         room = _HOST_TAPE_BYTES if device.platform == "cpu" else _ACCELERATOR_TAPE_BYTES
         with self.lock, HeldSignals():
             self.check_open()
-            self.state, self._home, self._device = state, home, device
+            self._arrays, self._home, self._device = jax.tree.leaves(state), home, device
+            self._adopt(Outline.of(state))
             self._tape = Tape(self._tape.formats, room)
             self._records: list[bytes] = []
             self._results: list[weakref.ref[Array]] = []
@@ -78,14 +76,14 @@ class Keeper:
     def wait(self) -> None:
         """Waits for all calls so far, which run in order since each takes the last one's state."""
         with self.lock, HeldSignals(but_ctrl_c=True):
-            if not self.state.is_donated:
-                jax.block_until_ready(self.state)
+            if not self._state().is_donated:
+                jax.block_until_ready(self._arrays)
 
     def close(self) -> None:
         """Keeps only the shapes of the state."""
         with self.lock, HeldSignals():
             self.wait()
-            self.state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.state)
+            self._arrays = list(self._outline.types)
             self._records, self.is_closed = [], True
 
     def check_open(self) -> None:
@@ -115,8 +113,8 @@ class Keeper:
         with self.lock, jax.core.eval_context():
             self.check_open()
             while self._records:
-                self._call(_ONLY_WRITES)
-            return self.state
+                self._call(ONLY_WRITES)
+            return self._state()
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[State]:
@@ -142,41 +140,51 @@ class Keeper:
             leaves = brought_to(self._home, leaves)
         with self.lock:
             self.check_open()
-            result = self._call(_Call(function, treedef, donate), leaves, keys)
+            result = self._call(Call(function, treedef, donate), leaves, keys)
             if arrays:
                 self._results = list(map(weakref.ref, jax.tree.leaves(result)))
             return result
 
+    def _state(self) -> State:
+        """Without the writes that wait. Its arrays may be used only with `lock` held."""
+        return self._outline.treedef.unflatten(self._arrays)
+
+    def _adopt(self, outline: Outline) -> None:
+        if outline != self._outline:
+            self._outline, self.outline, self._programs = outline, outline.state, {}
+
     def _learn(self, form: Format) -> None:
         """Adds a format to those that tapes may hold."""
         with jax.core.eval_context(), self._surroundings(), HeldSignals(but_ctrl_c=True):
-            form.check(self.state)
+            form.check(self._state())
         known = self._tape.formats
         if len(known) == _MAX_FORMATS:
             self.flush()
             known = known[:-1]
         self._tape = Tape((*known, form), self._tape.min_bytes)
 
-    def _call(self, call: _Call, leaves: Sequence[Any] = (), keys: int = 0) -> Any:
+    def _call(self, call: Call, leaves: Sequence[Any] = (), keys: int = 0) -> Any:
         while True:
-            state, layout = self.state, self._tape
+            arrays, layout = self._arrays, self._tape
             tape, count = layout.record((*self._key, self.keys_used % 2**32), self._records)
-            if count < len(self._records) and call is not _ONLY_WRITES:
-                self._call(_ONLY_WRITES)
+            if count < len(self._records) and call is not ONLY_WRITES:
+                self._call(ONLY_WRITES)
                 continue
             with self._surroundings():
-                program = self._rehearsed(call, layout, state, tape, leaves)
+                program = self._rehearsed(call, layout, tape, leaves)
                 with HeldSignals():
                     # A signal's handler may have used the buffer since the tape was made.
-                    if state is self.state and layout is self._tape:
-                        new, result = program(call, layout, state, tape, leaves)
-                        self._commit(new, count, keys)
+                    if arrays is self._arrays and layout is self._tape:
+                        new, outline, result = program(arrays, tape, leaves)
+                        self._commit(new, outline, count, keys)
                         return result
 
-    def _commit(self, state: State, count: int, keys: int) -> None:
-        if isinstance(state.cursor.size, jax.core.Tracer):
+    def _commit(self, arrays: list[Array], outline: Outline | None, count: int, keys: int) -> None:
+        if isinstance(arrays[0], jax.core.Tracer):
             raise traced_error()
-        self.state, self.keys_used = state, self.keys_used + keys
+        if outline:
+            self._adopt(outline)
+        self._arrays, self.keys_used = arrays, self.keys_used + keys
         del self._records[:count]
         self._waiting_bytes, self._is_lent = sum(map(len, self._records)), False
 
@@ -188,7 +196,7 @@ class Keeper:
 
     @contextlib.contextmanager
     def _at_home(self) -> Iterator[None]:
-        sharding: Any = self.state.sharding
+        sharding: Any = self.outline.sharding
         with (
             jax.set_mesh(sharding and sharding.mesh),
             jax.default_device(self._device),
@@ -196,51 +204,19 @@ class Keeper:
         ):
             yield
 
-    def _rehearsed(
-        self, call: _Call, layout: Tape, state: State, tape: np.ndarray, leaves: Sequence[Any]
-    ) -> Callable[..., Any]:
+    def _rehearsed(self, call: Call, layout: Tape, tape: Any, leaves: Sequence[Any]) -> Program:
         """The program to run. A new one is compiled first, while Ctrl-C can still stop that."""
-        name = (
-            call,
-            layout.formats,
-            state.capacity_per_env,
-            *(getattr(x, "shape", ()) for x in leaves),
-        )
-        if name not in self._programs:
-            if len(self._programs) == _MAX_REHEARSED:
+        name = call, layout.formats, *[getattr(leaf, "shape", ()) for leaf in leaves]
+        if program := self._programs.get(name):
+            return program
+        # A handler that used the buffer now would trace a function from within its own trace.
+        with HeldSignals(but_ctrl_c=True):
+            if len(self._programs) == MAX_PROGRAMS:
                 self._programs.clear()
-            # A handler that used the buffer now would trace a function from within its own trace.
-            with HeldSignals(but_ctrl_c=True):
-                self._programs[name] = self._choose(call, layout, state, tape, leaves)
-        return self._programs[name]
-
-    def _choose(self, call: _Call, *arguments: Any) -> Callable[..., Any]:
-        """The program that works in place, unless this call could then fail and lose the state."""
-        in_place = _all_in_place if call.donates else _in_place
-        traced = in_place.trace(call, *arguments)
-        # A state of another size cannot reuse the old one's memory.
-        if traced.out_info[0].capacity != self.state.capacity:
-            return _on_a_copy
-        lowered = traced.lower()
-        callbacks = re.findall(r"custom_call @\w*callback.*", lowered.as_text())
-        if any(NEVER_RAISES not in line for line in callbacks):
-            warnings.warn(_CALLBACK_WARNING, stacklevel=6)
-            return _on_a_copy
-        self._try_memory(lowered.compile().memory_analysis())
-        return in_place
-
-    def _try_memory(self, use: Any) -> None:
-        """A call that runs out of memory loses the state, so first try to allocate as much."""
-        needed = use and use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-        if needed and needed > _MAX_UNTRIED_BYTES:
-            jnp.empty(needed, jnp.uint8, device=self._device).block_until_ready()
-
-
-_CALLBACK_WARNING = (
-    "This call has a callback to Python, such as jax.debug.print or a read of another buffer's "
-    "offloaded frames. One that raised would destroy a state updated in place, so the whole buffer "
-    "is copied each time. Print, or draw from the other buffer, outside the call."
-)
+            inputs = self._arrays, tape, leaves
+            program = program_for(call, layout, self._outline, self._device, *inputs)
+            self._programs[name] = program
+        return program
 
 
 def _check_arguments(arrays: list[Array], at_risk: list[Keeper]) -> None:
@@ -252,7 +228,7 @@ def _check_arguments(arrays: list[Array], at_risk: list[Keeper]) -> None:
             "An argument was donated to an earlier call, or deleted. After donate=True, go on with "
             "what that call returned."
         )
-    if {id(keeper.state.cursor.size) for keeper in at_risk} & set(map(id, arrays)):
+    if {id(array) for keeper in at_risk for array in keeper._arrays} & set(map(id, arrays)):
         raise ValueError(
             "An argument is a state that a Buffer has only lent, and this call would consume it. "
             "Pass a snapshot(), or another buffer's state without donate=True."
@@ -266,37 +242,3 @@ def traced_error() -> TypeError:
         "A Buffer or a Recorder cannot be changed under jit, vmap or scan, and a draw changes it. "
         "Call it outside, or give your function to Buffer.apply."
     )
-
-
-class _Call(NamedTuple):
-    function: Function
-    treedef: Any
-    """The structure of its arguments."""
-    donates: bool = False
-    """Whether its results may reuse the memory of its arguments."""
-
-
-_ONLY_WRITES = _Call(lambda state, keys: (state, None), jax.tree.structure(()))
-
-
-def _program(
-    call: _Call, layout: Tape, state: State, tape: Array, leaves: Sequence[Any]
-) -> tuple[State, Any]:
-    state, header = layout.replay(tape, state)
-    key = jax.random.wrap_key_data(header[:2], impl="threefry2x32")
-    keys = functools.partial(randomness.split, key, first=header[2])
-    # A read of offloaded frames that raised would lose the state, so it must report in another way.
-    offload = state.offload
-    guarded = state.replace(offload=offload and offload.guarded)
-    state, result = call.function(guarded, keys, *call.treedef.unflatten(leaves))
-    return state.replace(offload=offload), result
-
-
-_in_place = jax.jit(_program, static_argnums=(0, 1), donate_argnums=2)
-_all_in_place = jax.jit(_program, static_argnums=(0, 1), donate_argnums=(2, 4))
-_copying = jax.jit(_program, static_argnums=(0, 1))
-
-
-def _on_a_copy(*arguments: Any) -> Any:
-    """Waits, so that a failure shows before the new state is taken for the buffer."""
-    return jax.block_until_ready(_copying(*arguments))

@@ -14,8 +14,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxreplay._src.base.pytrees import PyTree
 from jaxreplay._src.episodes.state import outlived_error
-from jaxreplay._src.host.keeper import NEVER_RAISES
 from jaxreplay._src.host.offload.frames import Frames, code_as_compared
+from jaxreplay._src.host.program import NEVER_RAISES
 
 _CODE = jax.ShapeDtypeStruct((), np.uint32)
 _NOT_SELF_CONTAINED = (
