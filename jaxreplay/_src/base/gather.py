@@ -69,7 +69,7 @@ def scattered(table: Array, *index: Array, prefetch: bool = True) -> tuple[Array
     # With the index worked out beforehand, the loop is short, and more of its reads overlap.
     first, *others = computed_once([jnp.uint32(part) for part in index])
     # Those of wider entries overlap by themselves, since they take few instructions per cache line.
-    if prefetch and table.shape[-1] <= VECTORIZED_WIDTHS.start:
+    if prefetch and table.shape[-1] < VECTORIZED_WIDTHS.start:
         first = lax.platform_dependent(
             table, first, *others, cpu=_after_prefetch, default=lambda _, first, *__: first
         )

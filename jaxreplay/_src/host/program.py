@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxreplay._src.base import randomness
@@ -90,7 +89,7 @@ def program_for(call: Call, layout: Tape, outline: Outline, device: Any, *inputs
 def _jitted(call: Call, layout: Tape, outline: Outline, donated: tuple[int, ...]) -> Any:
     """Buffers that are alike share this, and so compile once."""
 
-    def program(arrays: list[Array], tape: np.ndarray, leaves: Sequence[Any]) -> Any:
+    def program(arrays: list[Array], tape: Array, leaves: Sequence[Any]) -> Any:
         state, header = layout.replay(tape, outline.treedef.unflatten(arrays))
         key = jax.random.wrap_key_data(header[:2], impl="threefry2x32")
         keys = functools.partial(randomness.split, key, first=header[2])

@@ -9,7 +9,7 @@ import itertools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._src.base.compiler import computed_once, true_after
+from jaxreplay._src.base.compiler import computed_once, true_after, vectorized
 from jaxreplay._src.base.gather import entry_of, put, take
 from jaxreplay._src.base.pytrees import Replaceable, record, static
 
@@ -65,7 +65,7 @@ class SumTree(Replaceable):
         ]
         for level in self.levels[1:]:
             node = node // FAN_OUT
-            children = self.counted(take(families(levels[-1]), node))
+            children = self.counted(children_of(levels[-1], node))
             levels.append(put(level, [node], sum_children(children), where=where))
         return self.replace(levels=tuple(levels))
 
@@ -76,13 +76,13 @@ def pyramid(masses: Array, max_top: int) -> list[Array]:
     depth = next(depth for depth in itertools.count() if nodes <= max_top * FAN_OUT**depth)
     levels = [jnp.pad(masses, ((0, 0), (0, -nodes % FAN_OUT**depth))).ravel()]
     for _ in range(depth):
-        levels.append(computed_once(sum_children(families(levels[-1]))))
+        levels.append(computed_once(sum_children(levels[-1].reshape(-1, FAN_OUT))))
     return levels
 
 
-def families(level: Array) -> Array:
-    """`level` with one row for the children of each node above it."""
-    return level.reshape(-1, FAN_OUT)
+def children_of(level: Array, parent: Array) -> Array:
+    """The values in `level` below each `parent`, along a new last axis."""
+    return computed_once(vectorized(take(level.reshape(-1, FAN_OUT), parent)))
 
 
 def sum_children(masses: Array) -> Array:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._src.base.compiler import computed_once
-from jaxreplay._src.base.gather import scattered, take
-from jaxreplay._src.priorities.sum_tree import FAN_OUT, SumTree, families, pyramid, sum_children
+from jaxreplay._src.base.gather import take
+from jaxreplay._src.priorities.sum_tree import FAN_OUT, SumTree, children_of, pyramid, sum_children
 
 
 class SlotRange(NamedTuple):
@@ -56,15 +56,14 @@ class TreeSampler:
         quantile = iter(quantiles)
         node = _descend(jnp.zeros(quantiles.shape[1:], jnp.uint32), self._upper[-1], next(quantile))
         for level in reversed(self._upper[:-1]):
-            node = _descend(node, take(families(level), node), next(quantile))
+            node = _descend(node, children_of(level, node), next(quantile))
         for height in reversed(range(len(self._lower))):
             node = _descend(node, self._children(height, node), next(quantile))
         return (node // self._slots).astype(jnp.int32), (node % self._slots).astype(jnp.int32)
 
     def _children(self, height: int, parent: Array) -> Array:
         """The masses of the children of `parent`, which lie `height` levels above the slots."""
-        level = families(self._lower[height])
-        masses = self._counted(take(level, *scattered(level, parent)))
+        masses = self._counted(children_of(self._lower[height], parent))
         return self._in_range(height, parent * FAN_OUT, masses)
 
     def _in_range(self, height: int, start: Array, masses: Array) -> Array:
