@@ -62,7 +62,8 @@ def _bare_buffer(work: Workload) -> Buffer:
 
     def sample(state: State, key: Array) -> Array:
         places = randomness.below(randomness.split(key, (work.batch_size,)), jnp.int32(rows))
-        index = scattered(state[0], places, prefetch=work.batch_size <= MAX_PREFETCHED_ROWS)
+        prefetch = jax.default_backend() == "cpu" and work.batch_size <= MAX_PREFETCHED_ROWS
+        index = scattered(state[0], places, prefetch=prefetch)
         return vectorized(take(state[0], *index))
 
     return Buffer((jnp.zeros((rows, words), jnp.uint32), jnp.int32(0)), add, sample)

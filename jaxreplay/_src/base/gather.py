@@ -62,17 +62,15 @@ def entry_of(outer: Array, inner: Array, inner_size: int) -> Array:
     return outer.astype(jnp.uint32) * inner_size + inner.astype(jnp.uint32)
 
 
-def scattered(table: Array, *index: Array, prefetch: bool = True) -> tuple[Array, ...]:
-    """`index`, made ready to `take` a batch of entries that are unlikely to be in cache."""
+def scattered(table: Array, *index: Array, prefetch: bool) -> tuple[Array, ...]:
+    """`index`, ready for a CPU to `take` a batch of entries that are unlikely to be in cache."""
     if table.size * table.dtype.itemsize <= _CACHE_BYTES:
         return index
     # With the index worked out beforehand, the loop is short, and more of its reads overlap.
-    first, *others = computed_once([jnp.uint32(part) for part in index])
+    first, *others = lax.optimization_barrier([jnp.uint32(part) for part in index])
     # Those of wider entries overlap by themselves, since they take few instructions per cache line.
     if prefetch and table.shape[-1] < VECTORIZED_WIDTHS.start:
-        first = lax.platform_dependent(
-            table, first, *others, cpu=_after_prefetch, default=lambda _, first, *__: first
-        )
+        first = _after_prefetch(table, first, *others)
     return first, *others
 
 
@@ -89,7 +87,8 @@ def _after_prefetch(table: Array, first: Array, *others: Array) -> Array:
             touched |= as_bits(word).astype(first.dtype)
     # No index has all its bits set, so this is `first`. The compiler cannot know that, and must
     # keep the reads. They get a kernel of their own, so that nothing lengthens their loop.
-    return computed_once(jnp.where(computed_once(touched) & first == _NO_ENTRY, 0, first))
+    touched = lax.optimization_barrier(touched)
+    return lax.optimization_barrier(jnp.where(touched & first == _NO_ENTRY, 0, first))
 
 
 def _stacked(index: Sequence[Array | int]) -> Array:

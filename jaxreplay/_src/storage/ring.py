@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxreplay._src.base.compiler import computed_once, vectorized
 from jaxreplay._src.base.gather import entry_of, put, scattered, take
 from jaxreplay._src.base.pytrees import PyTree, Replaceable, record, static
-from jaxreplay._src.storage.packing import Packing, Span
+from jaxreplay._src.storage.packing import Packing
 
 # Reads want an env's steps side by side. From this many envs on, it pays more that one add
 # touches few memory pages.
@@ -71,24 +71,31 @@ class Ring(Replaceable):
         return jnp.where(slot < count, slot - count + self.slots, slot - count)
 
     def read(self, env: Array, slot: Array) -> PyTree:
-        index = self._index(env, slot)
-        return self.packing.unpack([self._words(span, index) for span in self.packing.spans])
+        entries = [take(column, *self._index(env, slot)) for column in self.columns]
+        spans = self.packing.spans
+        return self.packing.unpack([entries[i][..., at : at + size] for i, at, size in spans])
 
     def read_at_random(self, env: Array, slot: Array, *, prefetch: bool = True) -> PyTree:
         """`read` for one row of a batch, under `vmap`."""
         # A row's window of neighbouring slots is quicker to read without a prefetch.
-        index, prefetch = self._index(env, slot), prefetch and self.prefetches and not slot.ndim
-        ready = [scattered(column, *index, prefetch=prefetch) for column in self.columns]
-        words = [self._words(span, ready[span.column]) for span in self.packing.spans]
-        # A leaf with more axes is read in nested loops, which `vectorized` would only slow down.
-        leaves = zip(words, self.packing.leaves, strict=True)
-        return self.packing.unpack([vectorized(x) if leaf.ndim == 1 else x for x, leaf in leaves])
+        prefetch = prefetch and self.prefetches and not slot.ndim
+
+        # A CPU fuses a leaf's own gather into what uses it, but would first copy a whole entry.
+        def leaf_by_leaf() -> PyTree:
+            ready = [scattered(c, *self._index(env, slot), prefetch=prefetch) for c in self.columns]
+            words = []
+            for (i, at, size), leaf in zip(self.packing.spans, self.packing.leaves, strict=True):
+                flat = take(self.columns[i], *ready[i], at, run=size)
+                # More axes make nested loops, which `vectorized` would only slow down.
+                words.append(vectorized(flat) if leaf.ndim == 1 else flat)
+            return self.packing.unpack(words)
+
+        return lax.platform_dependent(cpu=leaf_by_leaf, default=lambda: self.read(env, slot))
 
     def read_first(self, env: Array, slot: Array) -> Array:
         """Only an item's first leaf, which must be a scalar."""
-        index = scattered(self.columns[0], *self._index(env, slot), prefetch=False)
-        word = self._words(self.packing.spans[0], index)
-        return self.packing.unpack_first(computed_once(word)[..., 0])
+        index = computed_once(self._index(env, slot))
+        return self.packing.unpack_first(computed_once(take(self.columns[0], *index, 0)))
 
     def map_first(self, function: Callable[[Array, Array], Array]) -> Ring:
         """Replaces every item's first leaf with `function(env, leaf)`."""
@@ -132,10 +139,6 @@ class Ring(Replaceable):
                 words = self.packing.pack_leaf(number, values, len(slot))
                 columns[i] = put(columns[i], (*self._index(env, slot), start), words, where=where)
         return self.replace(columns=tuple(columns))
-
-    def _words(self, span: Span, index: tuple[Array, ...]) -> Array:
-        """One leaf. XLA fuses its own gather into what uses it, and drops it if nothing does."""
-        return take(self.columns[span.column], *index, span.start, run=span.size)
 
     @property
     def _stride(self) -> int:
