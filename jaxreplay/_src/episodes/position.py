@@ -9,6 +9,9 @@ from jaxreplay._src.base.pytrees import record, zero_unless
 from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.state import State
 
+# Searching this many is as quick as a branch that avoids it, and compiles sooner.
+_FEW_GROUPS = 8
+
 
 @record
 class Position:
@@ -77,15 +80,18 @@ def split_rank(counts: Array, rank: Array) -> tuple[Array, Array]:
         group = lax.div(rank, counts[0])
         return group, rank - group * counts[0]
 
-    def by_search(method: str = "scan") -> tuple[Array, Array]:
+    def by_search(method: str) -> tuple[Array, Array]:
         firsts = jnp.cumsum(counts, dtype=jnp.int32) - counts
         group = jnp.searchsorted(firsts, rank, side="right", method=method).astype(jnp.int32) - 1
         return group, rank - take(firsts, group)
 
+    if len(counts) <= _FEW_GROUPS:
+        rank = computed_once(rank)
+        return computed_once(by_search("scan_unrolled"))
     # Both give the same answer, and envs usually hold equal counts. An accelerator always searches,
     # as it would wait for the host at a branch or a loop.
     all_equal = (counts == counts[0]).all() & (counts[0] > 0)
     return lax.platform_dependent(
-        cpu=lambda: computed_once(lax.cond(all_equal, by_division, by_search)),
+        cpu=lambda: computed_once(lax.cond(all_equal, by_division, lambda: by_search("scan"))),
         default=lambda: by_search("scan_unrolled"),
     )
