@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxreplay._src.base.bits import as_bits
 
 # LLVM vectorizes no loop over a narrower row, and that over a wider one by itself.
-VECTORIZED_WIDTHS = range(16, 52)
+VECTORIZED_WIDTHS = range(16, 72)
 _VECTORIZED_DTYPES = (jnp.float32, jnp.uint8, jnp.uint16, jnp.uint32)
 
 
