@@ -38,6 +38,30 @@ def test_leaves_come_back_bit_for_bit(x64):
         assert as_bytes[0] == as_bytes[1]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [16, 29, 71])
+def test_vectorized_rows_keep_and_compare_every_value(width):
+    rng, shape = np.random.default_rng(0), (2 * width + 1, width)
+    dtypes = map(np.dtype, (np.float32, np.int32, jnp.bfloat16, np.uint8))
+    obs = {
+        str(d): rng.integers(256, size=(*shape, d.itemsize), dtype="B").view(d)[..., 0]
+        for d in dtypes
+    }
+    next_obs = jax.tree.map(lambda leaf: np.roll(leaf, -1, 0), obs)
+    # Every other step jumps, each in another place of its row.
+    next_obs["uint8"][2 * np.arange(width), np.arange(width)] ^= 1
+    zeros = np.zeros(shape[0], bool)
+    steps = jrp.Step(obs, obs, zeros, next_obs, zeros, zeros)
+    each = [jax.tree.map(lambda leaf, t=t: leaf[t], steps) for t in range(shape[0])]
+    empty = jrp.init(each[0], 2000)
+    for state in (jrp.extend(empty, steps), filled(each, 2000)):
+        assert state.unflagged_resets == width
+        batch = jrp.get(state, jrp.locate(state, np.arange(shape[0])))
+        got = jax.tree.leaves((batch.obs, batch.action, batch.next_obs))
+        for leaf, expected in zip(got, jax.tree.leaves((obs, obs, next_obs)), strict=True):
+            assert np.asarray(leaf).tobytes() == expected.tobytes()
+
+
 def test_keys_can_be_stored():
     step = jrp.Step({"key": KEY}, 0, 0.0, {"key": KEY}, False, False, extras=KEY)
     state = jrp.add(jrp.add(jrp.init(step, 100_000), step), step)
@@ -180,12 +204,13 @@ def test_repr():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("envs", "rows"), [(3, 5000), (600, 5000), (600, 20_000)])
-def test_large_rings(envs, rows):
-    """Many envs have their own layout, and all but huge batches are read with a prefetch."""
+@pytest.mark.parametrize("width", [11, 20])
+def test_large_rings(envs, rows, width):
+    """Many envs have their own layout, and all but huge batches prefetch narrow rows."""
     slots = 2**16 if envs == 3 else 128
-    example = jrp.Step(np.zeros(20, np.float32), 0, 0.0, np.zeros(20, np.float32), False, False)
+    example = jrp.Step(np.zeros(width, "f"), 0, 0.0, np.zeros(width, "f"), False, False)
     t, env = np.indices((slots + 30, envs))
-    obs = np.float32(1000 * env + t % 1000)[..., None] + np.arange(20, dtype=np.float32) / 32
+    obs = np.float32(1000 * env + t % 1000)[..., None] + np.arange(width, dtype=np.float32) / 32
     steps = jrp.Step(obs, t, env, obs + 1, t < 0, t % 1000 == 999)
     state = jrp.extend(jrp.init(example, slots * envs, num_envs=envs), steps, donate=True)
     batch = jax.device_get(jrp.sample(state, KEY, rows, jrp.Transitions(2, gamma=1.0)))

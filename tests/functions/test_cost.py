@@ -173,3 +173,16 @@ def test_the_gpu_program_has_no_callback_loop_copy_or_prefetch():
     large = re.findall(r"= (\S+)[ (].*(?:->|:) tensor<\d{7,}[^<]*$", gpu, re.MULTILINE)
     assert set(large) <= {"call"}
     assert gpu.count("stablehlo.gather") < cpu.count("stablehlo.gather")
+
+
+def test_the_test_that_vectorizes_a_read_stays_in_the_reads_kernel():
+    """In a kernel of its own, its multiplications would be carried out."""
+    obs = {"wide": jnp.zeros(29), "narrow": jnp.zeros(3)}
+    state = jax.eval_shape(lambda: jrp.init(jrp.Step(obs, 0, 0.0, obs, False, False), 10**5))
+
+    def draws(state, keys):
+        return jax.lax.map(lambda key: jrp.sample(state, key, 50).obs, keys)
+
+    text = jax.jit(draws).lower(state, jax.random.split(KEY)).compile().as_text()
+    (kernel,) = (part for part in text.split("\n\n") if re.search(r",29\]\S* multiply\(", part))
+    assert " gather(" in kernel

@@ -1,4 +1,4 @@
-"""Ways to keep XLA from repeating work and from making copies."""
+"""Ways to keep XLA from repeating work, making copies and moving values one at a time."""
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,7 @@ def true_after(values: Array) -> Array:
 
 @jax.jit
 def vectorized(rows: Array) -> Array:
-    """`rows`, which the CPU kernel that makes them moves with vector instructions.
+    """`rows` unchanged, but the CPU kernel that makes them uses vector instructions.
 
     LLVM unrolls a short loop over a row, which then moves one value at a time, and so has few reads
     of memory under way at once. This adds a test that always passes, and whose many multiplications
@@ -59,7 +59,7 @@ def vectorized(rows: Array) -> Array:
         # Without a zero that depends on `rows`, XLA would move the test to a kernel of its own.
         zero = as_bits(rows).astype(jnp.uint32) * 2 & 1
         column = lax.broadcasted_iota(jnp.uint32, rows.shape, rows.ndim - 1) + zero
-        # Such a power is odd, or has overflowed to 0.
+        # The power of an odd number is odd, and that of an even one overflows to 0.
         return jnp.where(column**255 != 2, rows, jnp.zeros_like(rows))
 
     return lax.platform_dependent(cpu=on_cpu, default=lambda: rows)

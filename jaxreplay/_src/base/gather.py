@@ -11,7 +11,8 @@ from jaxreplay._src.base.bits import as_bits
 from jaxreplay._src.base.compiler import VECTORIZED_WIDTHS, computed_once
 
 _NO_ENTRY = np.uint32(2**32 - 1)
-_MANY_WRITES = 1024
+# Below these, a kernel of their own costs more than it saves.
+_MANY_WRITES = _MANY_VALUES = 1024
 _CACHE_BYTES = 2**17
 
 
@@ -48,7 +49,7 @@ def put(
         # XLA would fuse a lone write into each later reader, and copy the array for each. So add a
         # second write, which is dropped.
         starts, values = jnp.vstack([starts, starts | _NO_ENTRY]), jnp.concatenate([values, values])
-    if values.size >= _MANY_WRITES:
+    if values.size >= _MANY_VALUES:
         # XLA would otherwise turn the reshapes of `values` into a copy, and a very slow one.
         values = computed_once(values)
     slices = jnp.expand_dims(values, range(1, 2 + array.ndim - values.ndim))
@@ -62,13 +63,13 @@ def entry_of(outer: Array, inner: Array, inner_size: int) -> Array:
     return outer.astype(jnp.uint32) * inner_size + inner.astype(jnp.uint32)
 
 
-def scattered(table: Array, *index: Array, prefetch: bool) -> tuple[Array, ...]:
-    """`index`, ready for a CPU to `take` a batch of entries that are unlikely to be in cache."""
+def ready_to_read(table: Array, *index: Array, prefetch: bool) -> tuple[Array, ...]:
+    """`index`, for a CPU's `take` of a batch of entries that are unlikely to be in cache."""
     if table.size * table.dtype.itemsize <= _CACHE_BYTES:
         return index
     # With the index worked out beforehand, the loop is short, and more of its reads overlap.
     first, *others = lax.optimization_barrier([jnp.uint32(part) for part in index])
-    # Those of wider entries overlap by themselves, since they take few instructions per cache line.
+    # Wider entries need no prefetch: they move in vectors, so the loop is short already.
     if prefetch and table.shape[-1] < VECTORIZED_WIDTHS.start:
         first = _after_prefetch(table, first, *others)
     return first, *others

@@ -227,9 +227,9 @@ class Buffer[DefaultBatch = Any]:
         """For a `Recorder`, whose `state` can be assigned. The caller holds the lock."""
         keeper, store = self._keeper, self._store
         self._lasting.clear()
-        if store is None or keeper.outline.offload is None:
+        if store is None or keeper.abstract.offload is None:
             keeper.replace(_with_frames(state))
-        elif state.offload is keeper.outline.offload and store.has_newest(state):
+        elif state.offload is keeper.abstract.offload and store.has_newest(state):
             keeper.replace(state)
         else:
             with keeper.shielded():
@@ -260,17 +260,17 @@ class Buffer[DefaultBatch = Any]:
     @property
     def capacity(self) -> int:
         """The most transitions held: the capacity asked for, rounded up to whole envs."""
-        return self._keeper.outline.capacity
+        return self._keeper.abstract.capacity
 
     @property
     def num_envs(self) -> int | None:
         """The length of the env axis of added steps, or `None` if they have none."""
-        return self._keeper.outline.num_envs
+        return self._keeper.abstract.num_envs
 
     @property
     def nbytes(self) -> int:
         """The memory that the state takes, on all devices together, without offloaded frames."""
-        return self._keeper.outline.nbytes
+        return self._keeper.abstract.nbytes
 
     @property
     def offloaded_nbytes(self) -> int:
@@ -348,7 +348,7 @@ class Buffer[DefaultBatch = Any]:
             >>> buffer.update_priorities(buffer.sample(2).index, [0.5, 2.0])
         """
         checked = priorities_write(index, errors, mask)
-        if self._keeper.outline.priorities is not None:
+        if self._keeper.abstract.priorities is not None:
             self._staging.submit(checked)
 
     def update_extras(self, index: Index, extras: PyTree, *, mask: Numbers | None = None) -> None:
@@ -359,7 +359,7 @@ class Buffer[DefaultBatch = Any]:
             extras: Some or all of the example's extras, with the axes of `index` in front.
             mask: One flag per transition; where it is false, nothing changes.
         """
-        self._staging.submit(extras_write(self._keeper.outline, index, extras, mask))
+        self._staging.submit(extras_write(self._keeper.abstract, index, extras, mask))
 
     def update_rewards(
         self, index: Index, rewards: Numbers, *, mask: Numbers | None = None
@@ -371,7 +371,7 @@ class Buffer[DefaultBatch = Any]:
             rewards: One per transition, in the shape of the example's reward.
             mask: One flag per transition; where it is false, nothing changes.
         """
-        self._staging.submit(rewards_write(self._keeper.outline, index, rewards, mask))
+        self._staging.submit(rewards_write(self._keeper.abstract, index, rewards, mask))
 
     def since(self, bookmark: Index | None, length: int) -> NewSteps:
         """Reads each env's next steps after a bookmark, in order, as `jaxreplay.since` does.
@@ -436,7 +436,7 @@ class Buffer[DefaultBatch = Any]:
             >>> buffer.sample(2, jrp.Transitions(gamma=0.5)).discount.tolist()
             [0.5, 0.5]
         """
-        request = request_for(self._keeper.outline, batch_size, view, **options)
+        request = request_for(self._keeper.abstract, batch_size, view, **options)
         if key is not None:
             check_key(key)
         self._checkup.tick()
@@ -486,9 +486,9 @@ class Buffer[DefaultBatch = Any]:
             >>> next(buffer.batches(2, ahead=2)).data.tolist()
             [7, 7]
         """
-        request = request_for(self._keeper.outline, batch_size, view, **options)
+        request = request_for(self._keeper.abstract, batch_size, view, **options)
         key = jax.eval_shape(jax.random.key, 0)
-        batch = jax.tree.leaves(jax.eval_shape(draw_batch, self._keeper.outline, key, request))
+        batch = jax.tree.leaves(jax.eval_shape(draw_batch, self._keeper.abstract, key, request))
         fitting = _MAX_GROUP_BYTES // sum(leaf.size * leaf.dtype.itemsize for leaf in batch)
         ahead = min(positive_int("ahead", ahead), max(fitting, 1))
         draw = functools.partial(self._launch, _DrawSeveral(ahead), request, keys=ahead)
@@ -521,7 +521,7 @@ class Buffer[DefaultBatch = Any]:
         self._checkup.tick()
         try:
             result = self._launch(_Apply(function), *arguments, keys=1, donate=donate)
-            if self._keeper.outline.offload:
+            if self._keeper.abstract.offload:
                 self._keeper.wait()  # The result may be None, which says nothing of the reads.
             return result()
         finally:
@@ -553,7 +553,7 @@ class Buffer[DefaultBatch = Any]:
             return True
         options: Any = {"prioritized": prioritized, "newest": newest}
         if enough := self._ask(can_sample, minimum, view, **options):
-            state = self._keeper.outline
+            state = self._keeper.abstract
             self._note_possible(
                 name, request_for(state, state.shards.count, view, **options), minimum
             )

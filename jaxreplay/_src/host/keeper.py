@@ -40,7 +40,7 @@ class Keeper:
     """A state, the records of the writes that wait for it, and a stream of keys.
 
     Attributes:
-        outline: The state with only the type of each array, which any thread may look at.
+        abstract: The state with only the type of each array, which any thread may look at.
         writes: Rises with each write that is taken, so tells whether one that raised took effect.
     """
 
@@ -53,7 +53,7 @@ class Keeper:
         self._tape = Tape((), 0)
         self._programs: dict[Any, Program] = {}
         self._outline = Outline.of(state)
-        self.outline = self._outline.state
+        self.abstract = self._outline.abstract
         self.replace(state)
         _keepers.add(self)
 
@@ -151,7 +151,7 @@ class Keeper:
 
     def _adopt(self, outline: Outline) -> None:
         if outline != self._outline:
-            self._outline, self.outline, self._programs = outline, outline.state, {}
+            self._outline, self.abstract, self._programs = outline, outline.abstract, {}
 
     def _learn(self, form: Format) -> None:
         """Adds a format to those that tapes may hold."""
@@ -196,7 +196,7 @@ class Keeper:
 
     @contextlib.contextmanager
     def _at_home(self) -> Iterator[None]:
-        sharding: Any = self.outline.sharding
+        sharding: Any = self.abstract.sharding
         with (
             jax.set_mesh(sharding and sharding.mesh),
             jax.default_device(self._device),

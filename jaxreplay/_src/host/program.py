@@ -1,7 +1,7 @@
 """The compiled call that a `Buffer` makes: the writes on a tape, and then a function.
 
-A call from Python takes the state as a plain list of arrays. As a pytree, it would take JAX about
-as long again to flatten it, compare its settings and rebuild it.
+A call from Python takes the state as a plain list of arrays. JAX would otherwise flatten it,
+compare its settings and rebuild it each time.
 """
 
 import dataclasses
@@ -64,7 +64,7 @@ class Outline:
         return cls(treedef, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))
 
     @functools.cached_property
-    def state(self) -> State:
+    def abstract(self) -> State:
         return self.treedef.unflatten(self.types)
 
 
@@ -73,7 +73,7 @@ def program_for(call: Call, layout: Tape, outline: Outline, device: Any, *inputs
     in_place = _jitted(call, layout, outline, (0, 2) if call.donates else (0,))
     traced = in_place.trace(*inputs)
     # A state of another size cannot reuse the old one's memory.
-    if (traced.out_info[1] or outline).state.capacity == outline.state.capacity:
+    if (traced.out_info[1] or outline).abstract.capacity == outline.abstract.capacity:
         lowered = traced.lower()
         callbacks = re.findall(r"custom_call @\w*callback.*", lowered.as_text())
         if all(NEVER_RAISES in line for line in callbacks):

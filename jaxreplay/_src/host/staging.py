@@ -24,11 +24,11 @@ class Staging:
     """A write with a mask and one without would compile separately, so each gets a mask here."""
 
     def __init__(self, keeper: Keeper) -> None:
-        self._keeper, self.schema = keeper, keeper.outline.schema
+        self._keeper, self.schema = keeper, keeper.abstract.schema
         axes = tuple(self.schema.axes.values())
         self._all_envs = np.ones(axes, bool)
         step = self.schema.example
-        if offload := keeper.outline.offload:
+        if offload := keeper.abstract.offload:
             obs = offload.stored_type(step.obs)
             step = step.replace(obs=obs, next_obs=obs)
         step = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(axes + leaf.shape, leaf.dtype), step)
@@ -38,14 +38,14 @@ class Staging:
     def add(self, step: Any, mask: Any, errors: Any) -> None:
         if errors is not None:
             mask = self._all_envs if mask is None else mask
-            checked = append_write(self._keeper.outline, step, mask, errors, timed=False)
+            checked = append_write(self._keeper.abstract, step, mask, errors, timed=False)
             return self._append(checked, self.submit)
         leaves, mask = self.schema.conform_leaves(step, mask, timed=False, copy=False)
         self.add_leaves(leaves, self._all_envs if mask is None else mask)
 
     def add_leaves(self, leaves: Sequence[Any], mask: Any) -> None:
         """`add`, for the leaves of a step that have the stored shapes and dtypes."""
-        check_takes_steps(self._keeper.outline)
+        check_takes_steps(self._keeper.abstract)
         form = self._step_format
         if form and (arrays := _on_host(leaves, mask)):
             self._stage_or_run(form, arrays)
@@ -56,7 +56,7 @@ class Staging:
 
     def extend(self, steps: Any, mask: Any, errors: Any) -> int:
         """Writes the steps, and gives the length of their time axis."""
-        checked = append_write(self._keeper.outline, steps, mask, errors, timed=True)
+        checked = append_write(self._keeper.abstract, steps, mask, errors, timed=True)
         steps, mask, errors = checked.arguments
         axes = self.schema.leading_axes(steps)
         mask = np.ones(axes, bool) if mask is None else mask
@@ -87,7 +87,7 @@ class Staging:
             self._keeper.stage(single, *map(single.pack, zip(*arrays, strict=True)))
 
     def end_episode(self, mask: Any) -> None:
-        self.submit(ending_write(self._keeper.outline, self._all_envs if mask is None else mask))
+        self.submit(ending_write(self._keeper.abstract, self._all_envs if mask is None else mask))
 
     def submit(self, checked: Write) -> None:
         form = Format.of(checked)

@@ -24,6 +24,8 @@ class _Column(NamedTuple):
 
 
 class Span(NamedTuple):
+    """The words of one leaf within an entry of a column."""
+
     column: int
     start: int
     size: int
@@ -56,7 +58,6 @@ class Packing:
 
     @functools.cached_property
     def spans(self) -> list[Span]:
-        """Where each leaf lies."""
         spans = {}
         for column, (_, numbers) in enumerate(self._columns):
             start = 0

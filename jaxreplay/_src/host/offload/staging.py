@@ -29,7 +29,7 @@ class OffloadStaging(Staging):
         self._places = [start + at for start in (0, next_obs) for at in store.frames.shelves]
 
     def add_leaves(self, leaves: Sequence[Any], mask: Any) -> None:
-        check_takes_steps(self._keeper.outline)
+        check_takes_steps(self._keeper.abstract)
         self._offload(leaves, mask, super().add_leaves)
 
     def _append(self, checked: Write, submit: Callable[[Write], None]) -> None:
@@ -66,7 +66,7 @@ class OffloadStaging(Staging):
                 if keeper.writes == writes:
                     frames.discard(draft)
                 else:
-                    frames.commit(draft, keeper.outline.capacity_per_env)
+                    frames.commit(draft, keeper.abstract.capacity_per_env)
 
     def _codes(self, draft: Draft, large: list[np.ndarray], mask: np.ndarray) -> np.ndarray:
         """Those of `obs` and of `next_obs`, as `[2, *mask.shape]`."""
