@@ -21,7 +21,7 @@ from workloads import Workload
 
 from jaxreplay._src.base import randomness
 from jaxreplay._src.base.compiler import vectorized
-from jaxreplay._src.base.gather import ready_to_read, take
+from jaxreplay._src.base.gather import prepared_index, take
 from jaxreplay._src.episodes.state import MAX_PREFETCHED_ROWS
 
 State = tuple[Array, Array]
@@ -63,7 +63,7 @@ def _bare_buffer(work: Workload) -> Buffer:
     def sample(state: State, key: Array) -> Array:
         places = randomness.below(randomness.split(key, (work.batch_size,)), jnp.int32(rows))
         prefetch = jax.default_backend() == "cpu" and work.batch_size <= MAX_PREFETCHED_ROWS
-        index = ready_to_read(state[0], places, prefetch=prefetch)
+        index = prepared_index(state[0], places, prefetch=prefetch)
         return vectorized(take(state[0], *index))
 
     return Buffer((jnp.zeros((rows, words), jnp.uint32), jnp.int32(0)), add, sample)

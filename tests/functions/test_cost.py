@@ -177,7 +177,7 @@ def test_the_gpu_program_has_no_callback_loop_copy_or_prefetch():
 
 def test_the_test_that_vectorizes_a_read_stays_in_the_reads_kernel():
     """In a kernel of its own, its multiplications would be carried out."""
-    obs = {"wide": jnp.zeros(29), "narrow": jnp.zeros(3)}
+    obs = jnp.zeros(29)
     state = jax.eval_shape(lambda: jrp.init(jrp.Step(obs, 0, 0.0, obs, False, False), 10**5))
 
     def draws(state, keys):

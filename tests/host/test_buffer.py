@@ -193,6 +193,29 @@ def test_one_program_serves_any_number_of_waiting_steps_in_place(compiled):
     assert use.alias_size_in_bytes >= buffer.nbytes > 200 * use.temp_size_in_bytes
 
 
+@pytest.mark.slow
+def test_apply_may_return_a_state_without_priorities():
+    buffer = jrp.Buffer(0, 10, priority=jrp.Priority())
+    buffer.add(7)
+    buffer.update_priorities(buffer.sample(2).index, np.ones(2, np.float32))
+    buffer.apply(lambda state, key: (jrp.add(jrp.init_items(0, 10), 8), None))
+    buffer.add(9)
+    assert read_all(buffer.snapshot(), jrp.Items()).data.tolist() == [8, 9]
+
+
+@pytest.mark.slow
+def test_clearing_jaxs_caches_frees_an_applied_function():
+    def function(state, key):
+        return state, None
+
+    jrp.Buffer(0, 10).apply(function)
+    reference = weakref.ref(function)
+    del function
+    jax.clear_caches()
+    gc.collect()
+    assert reference() is None
+
+
 def test_more_kinds_of_write_than_are_kept_stop_compiling(monkeypatch):
     monkeypatch.setattr(keeper, "_MAX_FORMATS", 3)
     buffer, programs = jrp.Buffer(0, 8), []

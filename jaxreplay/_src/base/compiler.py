@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from jaxreplay._src.base.bits import as_bits
 
-# LLVM vectorizes no loop over a narrower row, and that over a wider one by itself.
+# LLVM never vectorizes narrower rows, and vectorizes wider ones without help.
 VECTORIZED_WIDTHS = range(16, 72)
 _VECTORIZED_DTYPES = (jnp.float32, jnp.uint8, jnp.uint16, jnp.uint32)
 
@@ -47,10 +47,11 @@ def true_after(values: Array) -> Array:
 def vectorized(rows: Array) -> Array:
     """`rows` unchanged, but the CPU kernel that makes them uses vector instructions.
 
-    LLVM unrolls a short loop over a row, which then moves one value at a time, and so has few reads
-    of memory under way at once. This adds a test that always passes, and whose many multiplications
-    make the loop too long to unroll. Once the loop is vectorized, the test is worked out at compile
-    time, and nothing of it remains.
+    LLVM, which compiles those kernels, unrolls a short loop over a row. The row then moves one
+    value at a time, and the processor cannot look ahead to the next rows while it waits for memory.
+    So this adds a test that always passes, whose many multiplications make the loop too long to
+    unroll. LLVM vectorizes it instead, then works the test out and drops it. Rows that this cannot
+    help get no test.
     """
     if rows.shape[-1] not in VECTORIZED_WIDTHS or rows.dtype not in _VECTORIZED_DTYPES:
         return rows
@@ -59,7 +60,7 @@ def vectorized(rows: Array) -> Array:
         # Without a zero that depends on `rows`, XLA would move the test to a kernel of its own.
         zero = as_bits(rows).astype(jnp.uint32) * 2 & 1
         column = lax.broadcasted_iota(jnp.uint32, rows.shape, rows.ndim - 1) + zero
-        # The power of an odd number is odd, and that of an even one overflows to 0.
+        # It is never 2: the power of an odd number is odd, and that of an even one overflows to 0.
         return jnp.where(column**255 != 2, rows, jnp.zeros_like(rows))
 
     return lax.platform_dependent(cpu=on_cpu, default=lambda: rows)

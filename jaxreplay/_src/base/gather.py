@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,22 +12,28 @@ from jaxreplay._src.base.bits import as_bits
 from jaxreplay._src.base.compiler import VECTORIZED_WIDTHS, computed_once
 
 _NO_ENTRY = np.uint32(2**32 - 1)
-# Below these, a kernel of their own costs more than it saves.
+# For fewer than these, `computed_once` costs more than it saves.
 _MANY_WRITES = _MANY_VALUES = 1024
 _CACHE_BYTES = 2**17
+_CACHE_LINE_BYTES = 64
+# Past this many lines of one entry, the processor's own prefetcher has taken over.
+_MAX_PREFETCHED_LINES = 4
+# Beside copying an entry this large, the wait for it is nothing.
+_MAX_PREFETCHED_ENTRY_BYTES = 4096
 
 
-def take(array: Array, *index: Array | int, run: int | None = None) -> Array:
-    """`array[index]` without the bounds handling, which costs as much as a small read.
+def take(array: Array, *index: Array | int) -> Array:
+    """`array[index]` without the bounds handling, which costs as much as a small read."""
+    return _gather(array, index, array.shape[len(index) :])
 
-    With `run`, the last of `index` is the start of that many values.
-    """
-    starts, count = _stacked(index), len(index)
-    dropped = tuple(range(count - (run is not None)))
-    sizes = (1,) * len(dropped) + (array.shape[count:] if run is None else (run,))
-    kept = range(starts.ndim - 1, starts.ndim - 1 + array.ndim - len(dropped))
-    axes = lax.GatherDimensionNumbers(tuple(kept), dropped, tuple(range(count)))
-    return lax.gather(array, starts, axes, sizes, mode="promise_in_bounds")
+
+def take_part(table: Array, index: Sequence[Array], start: int, size: int) -> Array:
+    """`table[*index, start : start + size]`, in a gather of its own."""
+    # JAX 0.11: it copies a table unless a write depends on every earlier gather. So all parts of
+    # an entry share one, and a write that depends on any of them will do.
+    if jax.__version_info__ < (0, 12):
+        return take(table, *index)[..., start : start + size]
+    return _gather(table, (*index, start), (size,))
 
 
 def put(
@@ -63,14 +70,16 @@ def entry_of(outer: Array, inner: Array, inner_size: int) -> Array:
     return outer.astype(jnp.uint32) * inner_size + inner.astype(jnp.uint32)
 
 
-def ready_to_read(table: Array, *index: Array, prefetch: bool) -> tuple[Array, ...]:
+def prepared_index(table: Array, *index: Array, prefetch: bool) -> tuple[Array, ...]:
     """`index`, for a CPU's `take` of a batch of entries that are unlikely to be in cache."""
-    if table.size * table.dtype.itemsize <= _CACHE_BYTES:
+    width, word_bytes = table.shape[-1], table.dtype.itemsize
+    if table.size * word_bytes <= _CACHE_BYTES:
         return index
     # With the index worked out beforehand, the loop is short, and more of its reads overlap.
     first, *others = lax.optimization_barrier([jnp.uint32(part) for part in index])
-    # Wider entries need no prefetch: they move in vectors, so the loop is short already.
-    if prefetch and table.shape[-1] < VECTORIZED_WIDTHS.start:
+    # The loop over a vectorized entry is short enough without a prefetch.
+    pays = width not in VECTORIZED_WIDTHS and width * word_bytes <= _MAX_PREFETCHED_ENTRY_BYTES
+    if prefetch and pays:
         first = _after_prefetch(table, first, *others)
     return first, *others
 
@@ -78,18 +87,30 @@ def ready_to_read(table: Array, *index: Array, prefetch: bool) -> tuple[Array, .
 def _after_prefetch(table: Array, first: Array, *others: Array) -> Array:
     """Returns `first`, but only once all those entries are in cache.
 
-    A CPU gather waits for memory one entry at a time. A tight loop that reads only the two ends of
-    each lets those waits overlap.
+    A CPU gather waits for memory one entry at a time. A tight loop that reads one word of each
+    cache line lets those waits overlap.
     """
+    width, per_line = table.shape[-1], _CACHE_LINE_BYTES // table.dtype.itemsize
+    positions = list(range(0, width, per_line))
+    if per_line % width and width % per_line:
+        positions.append(width - 1)  # An unaligned entry may end on one more line.
     touched = jnp.zeros_like(first)
-    for end in (0, table.shape[-1] - 1):
-        word = take(table, first, *others, end)
+    for position in positions[:_MAX_PREFETCHED_LINES]:
+        word = take(table, first, *others, position)
         if word.dtype.itemsize <= 4 or jnp.issubdtype(word.dtype, jnp.integer):
             touched |= as_bits(word).astype(first.dtype)
     # No index has all its bits set, so this is `first`. The compiler cannot know that, and must
     # keep the reads. They get a kernel of their own, so that nothing lengthens their loop.
     touched = lax.optimization_barrier(touched)
     return lax.optimization_barrier(jnp.where(touched & first == _NO_ENTRY, 0, first))
+
+
+def _gather(array: Array, index: Sequence[Array | int], shape: tuple[int, ...]) -> Array:
+    """The slices of `shape`, along the last axes of `array`, that start at `index`."""
+    starts, dropped = _stacked(index), array.ndim - len(shape)
+    kept = range(starts.ndim - 1, starts.ndim - 1 + len(shape))
+    axes = lax.GatherDimensionNumbers(tuple(kept), tuple(range(dropped)), tuple(range(len(index))))
+    return lax.gather(array, starts, axes, (1,) * dropped + shape, mode="promise_in_bounds")
 
 
 def _stacked(index: Sequence[Array | int]) -> Array:

@@ -136,7 +136,7 @@ class Reader:
     def _record(self, offset: Any) -> Any:
         ring = self._state.steps
         slot = ring.behind(self._cursor.step_slot, self._position.ago - offset)
-        # Looking up a step's episode has brought its record into cache already.
+        # Looking up a step's episode has brought its record into cache. Items have no such lookup.
         return ring.read_at_random(self._position.env, slot, prefetch=self._state.holds_items)
 
     def _clamp(self, offset: Any, beyond: int = 0) -> Any:

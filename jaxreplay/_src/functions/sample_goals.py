@@ -100,7 +100,7 @@ def _sample_goals(
             (-reader.steps_before <= steps) & (steps <= reader.steps_after)
         )
         valid = position.valid & there.valid & frames_are_held(there, offset, frame_stack)
-        # Worked out within the loop that reads the goals, this would keep its reads apart.
+        # Inside the loop that reads the goals, this work would stop its reads from overlapping.
         valid = computed_once(valid)
         goals = Goals(
             obs=read_frames(there, offset, frame_stack, padding),

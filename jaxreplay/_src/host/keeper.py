@@ -17,11 +17,11 @@ from jaxreplay._src.base.pytrees import is_concrete
 from jaxreplay._src.episodes.state import State
 from jaxreplay._src.host.lock import Lock
 from jaxreplay._src.host.program import (
-    MAX_PROGRAMS,
     ONLY_WRITES,
     Call,
     Function,
     Outline,
+    Plan,
     Program,
     program_for,
 )
@@ -32,6 +32,7 @@ from jaxreplay._src.host.tape import Format, Tape
 _HOST_TAPE_BYTES, _ACCELERATOR_TAPE_BYTES = 2**19, 2**15
 # Each format is compiled into every call. Past this many, they take turns in the last place.
 _MAX_FORMATS = 6
+_MAX_PROGRAMS = 256
 
 _keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
 
@@ -83,7 +84,7 @@ class Keeper:
         """Keeps only the shapes of the state."""
         with self.lock, HeldSignals():
             self.wait()
-            self._arrays = list(self._outline.types)
+            self._arrays = jax.tree.leaves(self.abstract)
             self._records, self.is_closed = [], True
 
     def check_open(self) -> None:
@@ -146,12 +147,15 @@ class Keeper:
             return result
 
     def _state(self) -> State:
-        """Without the writes that wait. Its arrays may be used only with `lock` held."""
+        """The state, without the writes that wait. Use its arrays only with `lock` held."""
         return self._outline.treedef.unflatten(self._arrays)
 
     def _adopt(self, outline: Outline) -> None:
+        """Goes on with a state of this outline. No write may be waiting."""
         if outline != self._outline:
             self._outline, self.abstract, self._programs = outline, outline.abstract, {}
+            # Some formats may no longer apply, such as those of priorities that are gone.
+            self._tape = Tape((), self._tape.min_bytes)
 
     def _learn(self, form: Format) -> None:
         """Adds a format to those that tapes may hold."""
@@ -165,7 +169,7 @@ class Keeper:
 
     def _call(self, call: Call, leaves: Sequence[Any] = (), keys: int = 0) -> Any:
         while True:
-            arrays, layout = self._arrays, self._tape
+            arrays, layout, writes = self._arrays, self._tape, self.writes
             tape, count = layout.record((*self._key, self.keys_used % 2**32), self._records)
             if count < len(self._records) and call is not ONLY_WRITES:
                 self._call(ONLY_WRITES)
@@ -174,7 +178,7 @@ class Keeper:
                 program = self._rehearsed(call, layout, tape, leaves)
                 with HeldSignals():
                     # A signal's handler may have used the buffer since the tape was made.
-                    if arrays is self._arrays and layout is self._tape:
+                    if arrays is self._arrays and layout is self._tape and writes == self.writes:
                         new, outline, result = program(arrays, tape, leaves)
                         self._commit(new, outline, count, keys)
                         return result
@@ -211,10 +215,10 @@ class Keeper:
             return program
         # A handler that used the buffer now would trace a function from within its own trace.
         with HeldSignals(but_ctrl_c=True):
-            if len(self._programs) == MAX_PROGRAMS:
+            if len(self._programs) == _MAX_PROGRAMS:
                 self._programs.clear()
-            inputs = self._arrays, tape, leaves
-            program = program_for(call, layout, self._outline, self._device, *inputs)
+            plan = Plan(call, layout, self._outline)
+            program = program_for(plan, self._device, self._arrays, tape, leaves)
             self._programs[name] = program
         return program
 

@@ -6,6 +6,8 @@ compare its settings and rebuild it each time.
 
 import dataclasses
 import functools
+import itertools
+import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -23,13 +25,12 @@ Function = Callable[..., tuple[State, Any]]
 """`function(state, keys, *arguments)`, where `keys(n)` gives the buffer's next `n` keys."""
 
 Program = Callable[..., tuple[list[Array], "Outline | None", Any]]
-"""From the state's arrays, a tape and the arguments' leaves to new arrays, the state's outline if
-that has changed, and the function's result."""
+"""`program(arrays, tape, arguments)` gives `(arrays, outline, result)`. The outline is None unless
+it has changed, as by `resize`."""
 
 NEVER_RAISES = "jaxreplay_never_raises"
 """The XLA metadata of a callback that is safe in a call that updates a state in place."""
 
-MAX_PROGRAMS = 256
 _MAX_UNTRIED_BYTES = 2**28
 
 _CALLBACK_WARNING = (
@@ -56,51 +57,69 @@ class Outline:
     """All of a state but the values in its arrays."""
 
     treedef: Any
-    types: tuple[jax.ShapeDtypeStruct, ...]
+    types: tuple[tuple[tuple[int, ...], Any], ...]
 
     @classmethod
     def of(cls, state: State) -> Outline:
         arrays, treedef = jax.tree.flatten(state)
-        return cls(treedef, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))
+        return cls(treedef, tuple((array.shape, array.dtype) for array in arrays))
 
     @functools.cached_property
     def abstract(self) -> State:
-        return self.treedef.unflatten(self.types)
+        return self.treedef.unflatten(itertools.starmap(jax.ShapeDtypeStruct, self.types))
 
 
-def program_for(call: Call, layout: Tape, outline: Outline, device: Any, *inputs: Any) -> Program:
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What a program is compiled for. Buffers with equal plans share one."""
+
+    call: Call
+    layout: Tape
+    outline: Outline
+
+    def __hash__(self) -> int:
+        # JAX asks in every call, and hashing all the fields would take several microseconds.
+        return hash(self.call)
+
+
+def program_for(plan: Plan, device: Any, *inputs: Any) -> Program:
     """The program that works in place, unless this call could then fail and lose the state."""
-    in_place = _jitted(call, layout, outline, (0, 2) if call.donates else (0,))
-    traced = in_place.trace(*inputs)
+    in_place = _all_in_place if plan.call.donates else _in_place
+    traced = in_place.trace(plan, *inputs)
+    _, changed, _ = traced.out_info
     # A state of another size cannot reuse the old one's memory.
-    if (traced.out_info[1] or outline).abstract.capacity == outline.abstract.capacity:
-        lowered = traced.lower()
-        callbacks = re.findall(r"custom_call @\w*callback.*", lowered.as_text())
-        if all(NEVER_RAISES in line for line in callbacks):
-            _try_memory(lowered.compile().memory_analysis(), device)
-            return in_place
-        warnings.warn(_CALLBACK_WARNING, stacklevel=7)
-    on_a_copy = _jitted(call, layout, outline, ())
-    # It waits, so that a failure shows before the new state is taken for the buffer.
-    return lambda *inputs: jax.block_until_ready(on_a_copy(*inputs))
+    if changed and changed.abstract.capacity != plan.outline.abstract.capacity:
+        return functools.partial(_on_a_copy, plan)
+    lowered = traced.lower()
+    callbacks = re.findall(r"custom_call @\w*callback.*", lowered.as_text())
+    if any(NEVER_RAISES not in line for line in callbacks):
+        warnings.warn(_CALLBACK_WARNING, skip_file_prefixes=(os.path.dirname(__file__),))
+        return functools.partial(_on_a_copy, plan)
+    _try_memory(lowered.compile().memory_analysis(), device)
+    return functools.partial(in_place, plan)
 
 
-@functools.lru_cache(MAX_PROGRAMS)
-def _jitted(call: Call, layout: Tape, outline: Outline, donated: tuple[int, ...]) -> Any:
-    """Buffers that are alike share this, and so compile once."""
+def _program(plan: Plan, state: list[Array], tape: Array, arguments: Sequence[Any]) -> Any:
+    written, header = plan.layout.replay(tape, plan.outline.treedef.unflatten(state))
+    key = jax.random.wrap_key_data(header[:2], impl="threefry2x32")
+    keys = functools.partial(randomness.split, key, first=header[2])
+    # A read of offloaded frames that raised would lose the state, so it must report in another way.
+    offload = written.offload
+    guarded = written.replace(offload=offload and offload.guarded)
+    new, result = plan.call.function(guarded, keys, *plan.call.treedef.unflatten(arguments))
+    new = jax.tree.map(jnp.asarray, new.replace(offload=offload))
+    outline = Outline.of(new)
+    return jax.tree.leaves(new), None if outline == plan.outline else outline, result
 
-    def program(arrays: list[Array], tape: Array, leaves: Sequence[Any]) -> Any:
-        state, header = layout.replay(tape, outline.treedef.unflatten(arrays))
-        key = jax.random.wrap_key_data(header[:2], impl="threefry2x32")
-        keys = functools.partial(randomness.split, key, first=header[2])
-        # A read of offloaded frames that raised would lose the state, so it reports in another way.
-        offload = state.offload
-        guarded = state.replace(offload=offload and offload.guarded)
-        state, result = call.function(guarded, keys, *call.treedef.unflatten(leaves))
-        new = Outline.of(state.replace(offload=offload))
-        return jax.tree.leaves(state), None if new == outline else new, result
 
-    return jax.jit(program, donate_argnums=donated)
+_in_place = jax.jit(_program, static_argnums=0, donate_argnums=1)
+_all_in_place = jax.jit(_program, static_argnums=0, donate_argnums=(1, 3))
+_copying = jax.jit(_program, static_argnums=0)
+
+
+def _on_a_copy(*arguments: Any) -> Any:
+    """Waits, so that a failure shows before the new state is taken for the buffer."""
+    return jax.block_until_ready(_copying(*arguments))
 
 
 def _try_memory(use: Any, device: Any) -> None:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._src.base.compiler import computed_once, vectorized
-from jaxreplay._src.base.gather import entry_of, put, ready_to_read, take
+from jaxreplay._src.base.gather import entry_of, prepared_index, put, take, take_part
 from jaxreplay._src.base.pytrees import PyTree, Replaceable, record, static
 from jaxreplay._src.storage.packing import Packing
 
@@ -83,11 +83,11 @@ class Ring(Replaceable):
         # A CPU fuses a leaf's own gather into what uses it, but would first copy a whole entry.
         def leaf_by_leaf() -> PyTree:
             ready = [
-                ready_to_read(c, *self._index(env, slot), prefetch=prefetch) for c in self.columns
+                prepared_index(c, *self._index(env, slot), prefetch=prefetch) for c in self.columns
             ]
             words = []
             for (i, at, size), leaf in zip(self.packing.spans, self.packing.leaves, strict=True):
-                flat = take(self.columns[i], *ready[i], at, run=size)
+                flat = take_part(self.columns[i], ready[i], at, size)
                 # More axes make nested loops, which `vectorized` would only slow down.
                 words.append(vectorized(flat) if leaf.ndim == 1 else flat)
             return self.packing.unpack(words)
