@@ -320,6 +320,21 @@ def test_apply_runs_a_train_step_after_the_waiting_writes():
     assert read_all(returned).obs.tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_floats_reach_a_function_as_they_do_under_jit(dtype, x64):
+    def given(state, key, *arguments):
+        return state, (arguments, arguments[0] * jnp.ones(2, jnp.bfloat16), state.env_sizes)
+
+    buffer = jrp.Buffer(np.zeros(63, dtype), 4)
+    for first in 0.1, -1e39, float("nan"):
+        buffer.add(np.ones(63, dtype))
+        arguments = first, 7, {"none": None, "array": np.float32(2), "tiny": 1e-30}
+        expected = jax.jit(given)(buffer.snapshot(), KEY, *arguments)[1]
+        result = buffer.apply(given, *arguments)
+        assert jax.tree.map(jax.typeof, result) == jax.tree.map(jax.typeof, expected)
+        assert repr(result) == repr(expected)
+
+
 def test_apply_consumes_its_arguments_only_if_they_are_donated():
     def train(state, key, *weights):
         return state, [x + jrp.size(state) for x in weights]

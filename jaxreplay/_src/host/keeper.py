@@ -15,6 +15,7 @@ from jax import Array
 from jaxreplay._src.base.devices import brought_to
 from jaxreplay._src.base.pytrees import is_concrete
 from jaxreplay._src.episodes.state import State
+from jaxreplay._src.host.header import header_of, without_floats
 from jaxreplay._src.host.lock import Lock
 from jaxreplay._src.host.program import (
     ONLY_WRITES,
@@ -168,9 +169,11 @@ class Keeper:
         self._tape = Tape((*known, form), self._tape.min_bytes)
 
     def _call(self, call: Call, leaves: Sequence[Any] = (), keys: int = 0) -> Any:
+        floats, leaves = without_floats(leaves)
         while True:
             arrays, layout, writes = self._arrays, self._tape, self.writes
-            tape, count = layout.record((*self._key, self.keys_used % 2**32), self._records)
+            header = header_of(self._key, self.keys_used, floats)
+            tape, count = layout.record(header, self._records)
             if count < len(self._records) and call is not ONLY_WRITES:
                 self._call(ONLY_WRITES)
                 continue
@@ -194,9 +197,12 @@ class Keeper:
 
     def _surroundings(self) -> contextlib.AbstractContextManager[Any]:
         """Undoes any mesh, default device or transfer guard that the caller has set."""
-        if jax.sharding.get_abstract_mesh().empty and jax.default_device.value is None:
-            return jax.transfer_guard_host_to_device("allow")
-        return self._at_home()
+        is_plain = (
+            jax.sharding.get_abstract_mesh().empty
+            and jax.default_device.value is None
+            and jax.transfer_guard_host_to_device.value is None
+        )
+        return contextlib.nullcontext() if is_plain else self._at_home()
 
     @contextlib.contextmanager
     def _at_home(self) -> Iterator[None]:

@@ -17,8 +17,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._src.base import randomness
 from jaxreplay._src.episodes.state import State
+from jaxreplay._src.host.header import read_header
 from jaxreplay._src.host.tape import Tape
 
 Function = Callable[..., tuple[State, Any]]
@@ -100,9 +100,8 @@ def program_for(plan: Plan, device: Any, *inputs: Any) -> Program:
 
 
 def _program(plan: Plan, state: list[Array], tape: Array, arguments: Sequence[Any]) -> Any:
-    written, header = plan.layout.replay(tape, plan.outline.treedef.unflatten(state))
-    key = jax.random.wrap_key_data(header[:2], impl="threefry2x32")
-    keys = functools.partial(randomness.split, key, first=header[2])
+    start, keys, arguments = read_header(tape, arguments)
+    written = plan.layout.replay(tape, plan.outline.treedef.unflatten(state), start)
     # A read of offloaded frames that raised would lose the state, so it must report in another way.
     offload = written.offload
     guarded = written.replace(offload=offload and offload.guarded)

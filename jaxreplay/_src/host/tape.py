@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,14 +22,12 @@ from jaxreplay._src.functions.in_place import Write, write
 from jaxreplay._src.host.aligned import aligned_bytes
 
 _WORD = 4  # In bytes. Every array of a record starts at a multiple of it.
-_HEADER_WORDS = 3
-_HEADER = struct.Struct(f"={_HEADER_WORDS}I")
 _numbers = itertools.count(1)
 
 _Carry = tuple[State, Array]
 
 
-class _Field(NamedTuple):
+class Field(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
 
@@ -46,11 +43,13 @@ class _Field(NamedTuple):
 class Format:
     """The layout of the records of all writes that differ only in their values."""
 
-    def __init__(self, like: Write, fields: tuple[_Field, ...], treedef: Any) -> None:
+    def __init__(self, like: Write, fields: tuple[Field, ...], treedef: Any) -> None:
         self._like, self.fields, self._treedef = like, fields, treedef
         self.number = next(_numbers)
-        self._padding = [bytes(field.padded_bytes - field.nbytes) for field in fields]
-        self._start = np.uint32(self.number).tobytes()
+        # A record's parts, with a gap for each array before its padding.
+        self._parts: list[Any] = [np.uint32(self.number).tobytes()]
+        for field in fields:
+            self._parts += None, bytes(field.padded_bytes - field.nbytes)
         self.nbytes = _WORD + sum(field.padded_bytes for field in fields)
 
     @staticmethod
@@ -73,9 +72,8 @@ class Format:
 
     def pack(self, arrays: Sequence[Any]) -> bytes:
         """The record of a write whose arguments have these leaves."""
-        parts: list[Any] = [self._start]
-        for array, padding in zip(arrays, self._padding, strict=True):
-            parts += np.asarray(array, order="C"), padding
+        parts = self._parts.copy()
+        parts[1::2] = map(np.ascontiguousarray, arrays)
         return b"".join(parts)
 
     def check(self, state: State) -> None:
@@ -87,7 +85,7 @@ class Format:
         """Applies the record at `offset`, and gives the offset of the next."""
         leaves, at = [], _WORD
         for field in self.fields:
-            leaves.append(_read(tape, offset + at, field))
+            leaves.append(read_field(tape, offset + at, field))
             at += field.padded_bytes
         return write(state, self.write_of(leaves)), offset + at
 
@@ -98,7 +96,7 @@ def _format(
 ) -> Format | None:
     if not all(is_plain(dtype) for _, dtype in types):
         return None
-    return Format(Write(update, (), env_axis), tuple(map(_Field._make, types)), treedef)
+    return Format(Write(update, (), env_axis), tuple(map(Field._make, types)), treedef)
 
 
 def is_plain(dtype: Any) -> bool:
@@ -113,7 +111,7 @@ def is_plain(dtype: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Tape:
-    """The layout of tapes for records of some formats, after a header of a few words."""
+    """The layout of tapes for records of some formats, after a header."""
 
     formats: tuple[Format, ...]
     min_bytes: int
@@ -130,16 +128,16 @@ class Tape:
         narrow = sum(field.nbytes for field in fields if field.dtype.itemsize == 1)
         return np.uint8 if 2 * narrow > sum(field.nbytes for field in fields) else np.uint32
 
-    def record(self, header: Sequence[int], records: Sequence[bytes]) -> tuple[np.ndarray, int]:
+    def record(self, header: bytes, records: Sequence[bytes]) -> tuple[np.ndarray, int]:
         """A tape of the first `records`, and how many of them fit.
 
         Each tape is a new array, since JAX goes on reading it after the call has returned.
         """
-        at, count = _HEADER_WORDS * _WORD, 0
+        at, count = len(header), 0
         end = at + self.room
         tape = aligned_bytes(end + _WORD)
         memory = tape.data
-        _HEADER.pack_into(memory, 0, *header)
+        memory[:at] = header
         for record in records:
             if at + len(record) > end:
                 break
@@ -148,12 +146,11 @@ class Tape:
         memory[at : at + _WORD] = bytes(_WORD)
         return tape.view(self._dtype), count
 
-    def replay(self, tape: Array, state: State) -> tuple[State, Array]:
-        """The state after all the writes on `tape`, and its header."""
-        header = _read(tape, jnp.int32(0), _Field((_HEADER_WORDS,), np.dtype(np.uint32)))
+    def replay(self, tape: Array, state: State, start: int) -> State:
+        """The state after all the writes on `tape`, whose first record is at byte `start`."""
 
         def number_at(carry: _Carry) -> Array:
-            return _read(tape, carry[1], _Field((), np.dtype(np.uint32)))
+            return read_field(tape, carry[1], Field((), np.dtype(np.uint32)))
 
         def replay_run(carry: _Carry, form: Format) -> _Carry:
             """The records of one format that come next, if any."""
@@ -167,13 +164,14 @@ class Tape:
         def replay_runs(carry: _Carry) -> _Carry:
             return functools.reduce(replay_run, self.formats, carry)
 
-        first = state, jnp.int32(_HEADER_WORDS * _WORD)
+        first = state, jnp.int32(start)
         if len(self.formats) <= 1:
-            return replay_runs(first)[0], header
-        return lax.while_loop(lambda carry: number_at(carry) != 0, replay_runs, first)[0], header
+            return replay_runs(first)[0]
+        return lax.while_loop(lambda carry: number_at(carry) != 0, replay_runs, first)[0]
 
 
-def _read(tape: Array, offset: Array, field: _Field) -> Array:
+def read_field(tape: Array, offset: Array, field: Field) -> Array:
+    """The array that starts at byte `offset`."""
     width = tape.dtype.itemsize
     start, length = lax.div(offset, jnp.int32(width)), -(-field.nbytes // width)
     words = lax.dynamic_slice_in_dim(tape, start, length, allow_negative_indices=False)
