@@ -75,7 +75,8 @@ def _return_of(
     def prepend(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         stop, total, only_step_rewards = carry
         start = stop - _STEPS_AT_A_TIME
-        chunk = reader.step(start + jnp.arange(_STEPS_AT_A_TIME, dtype=jnp.int32))
+        # Under vmap a finished row waits for the others, and should fetch nothing new meanwhile.
+        chunk = reader.step(jnp.maximum(start, 0) + jnp.arange(_STEPS_AT_A_TIME, dtype=jnp.int32))
         rewards, is_step_reward = (
             chunk.reward,
             chunk.reward == jnp.asarray(step_reward, reward.dtype),

@@ -17,16 +17,15 @@ _TIME_MAJOR_ENVS = 512
 # Envs that lie a multiple of this apart would all write to the same cache sets, so they get a gap.
 _PADDED_MULTIPLE = 256
 
+type _Arrays = tuple[Array, ...]
+
 
 @record
 class Ring(Replaceable):
     """Knows nothing of which slots are in use; the caller keeps track of the newest."""
 
     columns: tuple[Array, ...]
-    """Each is `[envs * stride, width]`, or if time-major `[slots, envs, width]`.
-
-    They are never reshaped, since XLA may then change their layout and copy them.
-    """
+    """Each is `[envs * stride, width]`, or if time-major `[slots, envs, width]`."""
     packing: Packing = static()
     slots: int = static()
     time_major: bool = static()
@@ -71,7 +70,7 @@ class Ring(Replaceable):
         return jnp.where(slot < count, slot - count + self.slots, slot - count)
 
     def read(self, env: Array, slot: Array) -> PyTree:
-        entries = [take(column, *self._index(env, slot)) for column in self.columns]
+        entries = self._access(env, slot, lambda columns, at: [take(c, *at) for c in columns])
         spans = self.packing.spans
         return self.packing.unpack([entries[i][..., at : at + size] for i, at, size in spans])
 
@@ -82,12 +81,11 @@ class Ring(Replaceable):
 
         # A CPU fuses a leaf's own gather into what uses it, but would first copy a whole entry.
         def leaf_by_leaf() -> PyTree:
-            ready = [
-                prepared_index(c, *self._index(env, slot), prefetch=prefetch) for c in self.columns
-            ]
+            columns, index = self._flattened(env, slot)
+            ready = [prepared_index(column, *index, prefetch=prefetch) for column in columns]
             words = []
             for (i, at, size), leaf in zip(self.packing.spans, self.packing.leaves, strict=True):
-                flat = take_part(self.columns[i], ready[i], at, size)
+                flat = take_part(columns[i], ready[i], at, size)
                 # More axes make nested loops, which `vectorized` would only slow down.
                 words.append(vectorized(flat) if leaf.ndim == 1 else flat)
             return self.packing.unpack(words)
@@ -96,8 +94,8 @@ class Ring(Replaceable):
 
     def read_first(self, env: Array, slot: Array) -> Array:
         """Only an item's first leaf, which must be a scalar."""
-        index = computed_once(self._index(env, slot))
-        return self.packing.unpack_first(computed_once(take(self.columns[0], *index, 0)))
+        word = self._access(env, slot, lambda columns, at: take(columns[0], *computed_once(at), 0))
+        return self.packing.unpack_first(computed_once(word))
 
     def map_first(self, function: Callable[[Array, Array], Array]) -> Ring:
         """Replaces every item's first leaf with `function(env, leaf)`."""
@@ -109,9 +107,15 @@ class Ring(Replaceable):
     def write(self, slot: Array, items: PyTree, *, where: Array) -> Ring:
         """Writes `items[..., env]` to `slot[..., env]`. The slots written must be distinct."""
         env = lax.broadcasted_iota(jnp.int32, slot.shape, slot.ndim - 1)
-        packed = zip(self.columns, self.packing.pack(items, slot.size), strict=True)
-        columns = tuple(put(old, self._index(env, slot), new, where=where) for old, new in packed)
-        return self.replace(columns=columns)
+        packed = self.packing.pack(items, slot.size)
+
+        def written(columns: _Arrays, index: _Arrays) -> _Arrays:
+            return tuple(
+                put(column, index, new, where=where).reshape(old.shape)
+                for column, new, old in zip(columns, packed, self.columns, strict=True)
+            )
+
+        return self.replace(columns=self._access(env, slot, written))
 
     def write_all(self, *writes: tuple[Array, PyTree, Array]) -> Ring:
         """`write` for each `(slot, items, where)`."""
@@ -156,7 +160,27 @@ class Ring(Replaceable):
         env, slot = entry[::-1] if self.time_major else jnp.divmod(entry[0], self._stride)
         return env.astype(jnp.int32), slot.astype(jnp.int32)
 
-    def _index(self, env: Array, slot: Array) -> tuple[Array, ...]:
+    def _access[T](self, env: Array, slot: Array, use: Callable[[_Arrays, _Arrays], T]) -> T:
+        """`use(columns, index)`. On an accelerator, reshaping a column might copy it."""
+
+        def as_stored() -> T:
+            return use(self.columns, self._index(env, slot))
+
+        if not self.time_major:
+            return as_stored()
+        return lax.platform_dependent(
+            cpu=lambda: use(*self._flattened(env, slot)), default=as_stored
+        )
+
+    def _flattened(self, env: Array, slot: Array) -> tuple[_Arrays, _Arrays]:
+        """The columns and an index into them, with one axis for slots and envs together."""
+        if not self.time_major:
+            return self.columns, self._index(env, slot)
+        *ring, slot, env = self._index(env, slot)
+        entry = entry_of(slot, env, self.columns[0].shape[-2])
+        return tuple(lax.collapse(column, -3, -1) for column in self.columns), (*ring, entry)
+
+    def _index(self, env: Array, slot: Array) -> _Arrays:
         """The entry of a column for this slot. In a stack of rings, `env` counts through all."""
         shape = self.columns[0].shape[:-1]
         stack, envs = (
