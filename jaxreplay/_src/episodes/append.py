@@ -15,7 +15,7 @@ from jaxreplay._src.episodes.records import (
     StepRecord,
     tag_of,
 )
-from jaxreplay._src.episodes.running import running
+from jaxreplay._src.episodes.running import count_of, running
 from jaxreplay._src.episodes.state import State, episodes_since
 from jaxreplay._src.inputs.step import Step, is_terminal
 
@@ -85,8 +85,8 @@ def append_steps(state: State, steps: Step, mask: Array) -> State:
         where=kept & _is_latest(is_first, step_count),
     )
 
-    ended = (mask & ends & (step_count == step_count[-1:])).any(0)
-    unflagged_resets = (is_first & ~after_end).sum(0, dtype=jnp.int32)
+    ended = count_of(mask & ends & (step_count == step_count[-1:])) > 0
+    unflagged_resets = count_of(is_first & ~after_end)
     appended = state.replace(
         observations=observations,
         episodes=episodes,
@@ -165,5 +165,5 @@ def evict_overwritten(state: State, at_most: int) -> State:
     ago = jnp.maximum(cursor.size - 1 - rank, 0)
     # Its own two, one for each later step, and one more for each later episode.
     observations_needed = 2 + ago + episodes_since(state, env, ago, cursor)
-    evicted = (observations_needed > state.observations.slots).sum(0, dtype=jnp.int32)
+    evicted = count_of(observations_needed > state.observations.slots)
     return state.replace(cursor=state.cursor.replace(size=cursor.size[0] - evicted))
