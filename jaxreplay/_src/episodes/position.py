@@ -1,11 +1,12 @@
 """Where transitions are in one particular state."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreplay._src.base.compiler import computed_once
 from jaxreplay._src.base.gather import take
-from jaxreplay._src.base.pytrees import record, zero_unless
+from jaxreplay._src.base.pytrees import record, varying_with, zero_unless
 from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.state import State
 
@@ -80,18 +81,30 @@ def split_rank(counts: Array, rank: Array) -> tuple[Array, Array]:
         group = lax.div(rank, counts[0])
         return group, rank - group * counts[0]
 
-    def by_search(method: str) -> tuple[Array, Array]:
+    def by_search(*, unroll: bool) -> tuple[Array, Array]:
+        bits = (len(counts) - 1).bit_length()
         firsts = jnp.cumsum(counts, dtype=jnp.int32) - counts
-        group = jnp.searchsorted(firsts, rank, side="right", method=method).astype(jnp.int32) - 1
+        firsts = jnp.pad(firsts, (0, 2**bits - len(counts)), constant_values=2**31 - 1)
+
+        # `searchsorted` carries two bounds, which takes more kernels than one bit at a time.
+        def with_bit(group: Array, bit: Array) -> tuple[Array, None]:
+            return jnp.where(take(firsts, group + bit) <= rank, group + bit, group), None
+
+        none = varying_with((counts, rank), jnp.zeros_like(rank))
+        group, _ = lax.scan(
+            with_bit, none, 2 ** np.arange(bits, dtype=np.int32)[::-1], unroll=unroll
+        )
         return group, rank - take(firsts, group)
 
     if len(counts) <= _FEW_GROUPS:
         rank = computed_once(rank)
-        return computed_once(by_search("scan_unrolled"))
+        return computed_once(by_search(unroll=True))
     # Both give the same answer, and envs usually hold equal counts. An accelerator always searches,
     # as it would wait for the host at a branch or a loop.
     all_equal = (counts == counts[0]).all() & (counts[0] > 0)
     return lax.platform_dependent(
-        cpu=lambda: computed_once(lax.cond(all_equal, by_division, lambda: by_search("scan"))),
-        default=lambda: by_search("scan_unrolled"),
+        cpu=lambda: computed_once(
+            lax.cond(all_equal, by_division, lambda: by_search(unroll=False))
+        ),
+        default=lambda: by_search(unroll=True),
     )

@@ -74,6 +74,7 @@ class Ring(Replaceable):
         spans = self.packing.spans
         return self.packing.unpack([entries[i][..., at : at + size] for i, at, size in spans])
 
+    @jax.jit(static_argnames="prefetch")  # A view reads many times, and this is traced once.
     def read_at_random(self, env: Array, slot: Array, *, prefetch: bool = True) -> PyTree:
         """`read` for one row of a batch, under `vmap`."""
         # A row's window of neighbouring slots is quicker to read without a prefetch.
