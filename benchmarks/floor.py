@@ -22,7 +22,7 @@ from workloads import Workload
 from jaxreplay._src.base import randomness
 from jaxreplay._src.base.compiler import vectorized
 from jaxreplay._src.base.gather import prepared_index, take
-from jaxreplay._src.episodes.state import MAX_PREFETCHED_ROWS
+from jaxreplay._src.storage.ring import MAX_PREFETCHED_ROWS
 
 State = tuple[Array, Array]
 

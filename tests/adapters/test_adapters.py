@@ -63,6 +63,7 @@ def test_dm_env():
 
 
 @pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.slow
 def test_jumanji_keeps_the_final_observation():
     wrappers = pytest.importorskip("jumanji.wrappers")
     bare = pytest.importorskip("jumanji.testing.fakes").FakeEnvironment(time_limit=2)
@@ -92,6 +93,7 @@ def test_jumanji_keeps_the_final_observation():
 
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("name", ["Tetris", "PacMan"])
+@pytest.mark.slow
 def test_a_jumanji_time_limit_that_the_agent_cannot_see_is_a_truncation(name):
     env = getattr(pytest.importorskip("jumanji.environments"), name)(time_limit=2)
 

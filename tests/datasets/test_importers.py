@@ -303,6 +303,7 @@ def test_envs_may_outnumber_episodes():
     assert flatten(held(state, env) for env in range(EPISODES + 2)) == steps
 
 
+@pytest.mark.slow
 def test_capacity_stays_exact_after_an_import(tmp_path):
     data = {"obs": np.arange(41.0), "action": np.zeros(40), "reward": np.zeros(40), "terminal": 1}
     fitted = datasets.from_episodes([data])
@@ -571,6 +572,7 @@ def test_every_option_of_init_is_typed_for_the_importers():
     assert set(StateOptions.__annotations__) == {"spare_capacity", *jrp.init.__kwdefaults__}
 
 
+@pytest.mark.slow
 def test_importing_loads_no_optional_library():
     code = "import sys, jaxreplay.adapters; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -104,6 +104,15 @@ def test_below_is_the_exact_quotient(bound):
     assert drawn.tolist() == [(high << 32 | low) * bound >> 64 for high, low in words.tolist()]
 
 
+@pytest.mark.parametrize("envs", [1, 8, 9, 33])
+def test_ranks_count_through_uneven_envs(envs):
+    counts = np.random.default_rng(envs).integers(0, 3, envs, np.int32) + np.int32(envs == 1)
+    starts = StridedStarts(counts, np.zeros_like(counts))
+    found = jax.jit(StridedStarts.at)(starts, np.arange(counts.sum()))
+    expected = [(env, ago) for env, count in enumerate(counts) for ago in range(count)]
+    assert list(zip(found.env.tolist(), found.ago.tolist(), strict=True)) == expected
+
+
 def test_draws_stay_uniform_in_huge_uneven_buffers():
     counts = jnp.array([0, 2**29, 0, 2**28, 0], jnp.int32)
     starts = StridedStarts(counts, skipped=jnp.zeros_like(counts))

@@ -202,6 +202,16 @@ def test_repr():
     assert "donated" in repr(state)
 
 
+@pytest.mark.parametrize("envs", [2, 512])
+def test_steps_may_have_no_observation(envs):
+    state = jrp.init(jrp.Step(None, 0, 0.0, None, False, False), envs, num_envs=envs)
+    env = np.arange(envs)
+    state = jrp.add(state, jrp.Step(None, env, env, None, env < 0, env < 0))
+    batch = jrp.sample(state, KEY, 8)
+    assert batch.obs is None
+    np.testing.assert_array_equal(batch.action, batch.index.env)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("envs", "rows"), [(3, 5000), (600, 5000), (600, 20_000)])
 @pytest.mark.parametrize("width", [11, 20])

@@ -257,6 +257,7 @@ def test_an_array_that_declares_more_than_it_holds_is_refused(path):
         jrp.load(path)
 
 
+@pytest.mark.slow
 def test_a_kill_during_save_leaves_the_previous_file(path):
     path.write_bytes(VERSION_1.read_bytes())
     script = f"""

@@ -117,7 +117,11 @@ def assert_holds(state, model, view):
 
 @pytest.mark.parametrize(
     ("capacity", "envs", "mean_episode_length"),
-    [(1, 1, None), (7, 1, None), (16, 3, None), (20, 2, 4)],
+    [
+        (16, 3, None),
+        (20, 2, 4),
+        *(pytest.param(n, 1, None, marks=pytest.mark.slow) for n in (1, 7)),
+    ],
 )
 def test_after_every_write(capacity, envs, mean_episode_length):
     for seed in range(6):
@@ -129,6 +133,13 @@ def test_after_every_write(capacity, envs, mean_episode_length):
             written = sum(min(len(stream), model.slots) for stream in model.streams)
             assert state.early_evictions == written - len(model.held())
         assert f"episodes={model.episodes()}," in repr(state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_steps", [8, 9])
+def test_long_windows(n_steps):
+    for state, model in random_history(0, 30, 2, lengths=(1, 8, 9, 23)):
+        assert_holds(state, model, jrp.Transitions(n_steps, 0.5))
 
 
 @pytest.mark.slow

@@ -101,6 +101,7 @@ TIGHT = {"mean_episode_length": 50}
     [
         (add_then_sample, None, {}),
         (sample_act_add, None, {}),
+        (sample_act_add, 512, TIGHT),
         (add_inside_cond, None, PRIORITY),
         (sample_inside_cond, 8, TIGHT),
         (add_sample_update, None, PRIORITY),

@@ -114,6 +114,7 @@ def test_nnabla_order_and_reads_by_position(scenario):
             assert (rows if call["num_steps"] > 1 else rows[0]) == call["experiences"]
 
 
+@pytest.mark.slow
 def test_nnabla_draws_without_replacement():
     support = NNABLA["sample_support"][0]
     state = filled([nnabla_step(t) for t in range(support["appended"])], support["capacity"])
@@ -212,6 +213,7 @@ def test_hindsight_goals(scenario, system):
 
 
 @pytest.mark.parametrize("scenario", HER["scenarios"][:4], ids=lambda scenario: scenario["name"])
+@pytest.mark.slow
 def test_coach_goals(scenario):
     """Coach draws from s_0..s_T-1 and we from s_1..s_T, so goals are compared where both can be."""
     state = filled(her_steps(scenario), scenario["capacity"])

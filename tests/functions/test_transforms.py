@@ -92,6 +92,7 @@ def test_vmap_over_whole_runs_and_their_settings():
         assert_same(pick(together, i), sweep(*pick(settings, i), loop=python_loop))
 
 
+@pytest.mark.slow
 def test_legacy_and_other_keys():
     state, _ = run(KEY, loop=python_loop)
     assert_same(run(jax.random.PRNGKey(0), loop=python_loop), run(KEY, loop=python_loop))

@@ -176,6 +176,7 @@ def test_one_key_for_sample_and_relabel_biases_nothing():
 
 
 @pytest.mark.parametrize("view", [jrp.Transitions(3, 0.5), jrp.Sequences(3)])
+@pytest.mark.slow
 def test_a_transformed_batch_is_refused_and_an_older_one_is_not(view):
     def step(t):
         obs, next_obs = ({"achieved_goal": k, "desired_goal": 9} for k in (t, t + 1))

@@ -155,6 +155,7 @@ def test_apply_consumes_no_borrowed_state_and_keeps_no_result():
         buffer.apply(total, snapshot)
 
 
+@pytest.mark.slow
 def test_huge_writes_keep_their_place_and_their_arrays_may_be_reused():
     item = np.zeros((2, 2**20), np.uint8)
     buffer = jrp.Buffer(jrp.Step(item[0], 0, 0.0, item[0], False, False), 16, num_envs=2)

@@ -321,6 +321,7 @@ def test_envs_that_cannot_be_recorded():
         Recorder(env, CAPACITY)
 
 
+@pytest.mark.slow
 def test_fetch_relabels_as_its_compute_reward_would():
     pytest.importorskip("gymnasium_robotics")
     env = Recorder(gymnasium.make("FetchReach-v4"), CAPACITY)

@@ -156,6 +156,7 @@ def test_values_that_are_not_finite_are_counted_and_named():
     assert "infinity in item[&#x27;&lt;b&gt;" in items._repr_html_()
 
 
+@pytest.mark.slow
 def test_the_remedy_for_short_episodes_restores_the_capacity():
     steps = rightly(play("CartPole-v1", max_episode_steps=5))
     (finding,) = jrp.diagnose(short := state_of(steps, mean_episode_length=100))
@@ -190,6 +191,7 @@ def test_a_recorder_warns_too():
     assert [str(warning.message)[:15] for warning in caught] == ["not_finite, 100"]
 
 
+@pytest.mark.slow
 def test_a_sharded_buffer_gives_the_same_finding():
     steps = stack(with_reset_as_next_obs(play("CartPole-v1")))
     example = jax.tree.map(lambda leaf: leaf[0], steps)

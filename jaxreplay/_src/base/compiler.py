@@ -1,5 +1,7 @@
 """Ways to keep XLA from repeating work, making copies and moving values one at a time."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,6 +11,7 @@ from jaxreplay._src.base.bits import as_bits
 # LLVM never vectorizes narrower rows, and vectorizes wider ones without help.
 VECTORIZED_WIDTHS = range(16, 72)
 _VECTORIZED_DTYPES = (jnp.float32, jnp.uint8, jnp.uint16, jnp.uint32)
+FEW_TERMS = 8
 
 
 def computed_once[T](values: T) -> T:
@@ -32,6 +35,13 @@ def copied_together[T](integers: T) -> T:
     stacked = lax.optimization_barrier(jnp.stack(leaves, dtype=jnp.uint32))
     copies = [x.astype(y.dtype) for x, y in zip(stacked, leaves, strict=True)]
     return jax.tree.unflatten(treedef, copies)
+
+
+def summed(values: Array) -> Array:
+    """The sum over the first axis. A few additions join other kernels, and a reduction does not."""
+    if 0 < len(values) <= FEW_TERMS:
+        return functools.reduce(jnp.add, values)
+    return values.sum(0, dtype=values.dtype)
 
 
 def true_after(values: Array) -> Array:

@@ -15,7 +15,7 @@ _NO_ENTRY = np.uint32(2**32 - 1)
 # For fewer than these, `computed_once` costs more than it saves.
 _MANY_WRITES = _MANY_VALUES = 1024
 _CACHE_BYTES = 2**17
-_CACHE_LINE_BYTES = 64
+CACHE_LINE_BYTES = 64
 # Past this many lines of one entry, the processor's own prefetcher has taken over.
 _MAX_PREFETCHED_LINES = 4
 # Beside copying an entry this large, the wait for it is nothing.
@@ -27,11 +27,11 @@ def take(array: Array, *index: Array | int) -> Array:
     return _gather(array, index, array.shape[len(index) :])
 
 
-def take_part(table: Array, index: Sequence[Array], start: int, size: int) -> Array:
-    """`table[*index, start : start + size]`, in a gather of its own."""
+def take_part(table: Array, index: Sequence[Array], start: int, size: int, *, whole: bool) -> Array:
+    """`table[*index, start : start + size]`, from a gather of its own or of the `whole` entry."""
     # JAX 0.11: it copies a table unless a write depends on every earlier gather. So all parts of
     # an entry share one, and a write that depends on any of them will do.
-    if jax.__version_info__ < (0, 12):
+    if whole or jax.__version_info__ < (0, 12):
         return take(table, *index)[..., start : start + size]
     return _gather(table, (*index, start), (size,))
 
@@ -90,7 +90,7 @@ def _after_prefetch(table: Array, first: Array, *others: Array) -> Array:
     A CPU gather waits for memory one entry at a time. A tight loop that reads one word of each
     cache line lets those waits overlap.
     """
-    width, per_line = table.shape[-1], _CACHE_LINE_BYTES // table.dtype.itemsize
+    width, per_line = table.shape[-1], CACHE_LINE_BYTES // table.dtype.itemsize
     positions = list(range(0, width, per_line))
     if per_line % width and width % per_line:
         positions.append(width - 1)  # An unaligned entry may end on one more line.

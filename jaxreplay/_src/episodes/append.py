@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._src.base.compiler import computed_once
+from jaxreplay._src.base.compiler import computed_once, summed
 from jaxreplay._src.base.gather import take
 from jaxreplay._src.base.pytrees import PyTree, select
 from jaxreplay._src.episodes.continuity import are_identical, continues
@@ -15,7 +15,7 @@ from jaxreplay._src.episodes.records import (
     StepRecord,
     tag_of,
 )
-from jaxreplay._src.episodes.running import count_of, running
+from jaxreplay._src.episodes.running import running
 from jaxreplay._src.episodes.state import State, episodes_since
 from jaxreplay._src.inputs.step import Step, is_terminal
 
@@ -85,8 +85,8 @@ def append_steps(state: State, steps: Step, mask: Array) -> State:
         where=kept & _is_latest(is_first, step_count),
     )
 
-    ended = count_of(mask & ends & (step_count == step_count[-1:])) > 0
-    unflagged_resets = count_of(is_first & ~after_end)
+    ended = _count(mask & ends & (step_count == step_count[-1:])) > 0
+    unflagged_resets = _count(is_first & ~after_end)
     appended = state.replace(
         observations=observations,
         episodes=episodes,
@@ -133,6 +133,10 @@ def _continues(state: State, steps: Step, mask: Array, among: Array) -> Array:
     return continues(previous, steps.obs, among, all_identical if len(mask) > 1 else None)
 
 
+def _count(flags: Array) -> Array:
+    return summed(flags.astype(jnp.int32))
+
+
 def _with_time_axis(cursor: Cursor) -> Cursor:
     return jax.tree.map(lambda leaf: leaf[None], cursor)
 
@@ -165,5 +169,5 @@ def evict_overwritten(state: State, at_most: int) -> State:
     ago = jnp.maximum(cursor.size - 1 - rank, 0)
     # Its own two, one for each later step, and one more for each later episode.
     observations_needed = 2 + ago + episodes_since(state, env, ago, cursor)
-    evicted = count_of(observations_needed > state.observations.slots)
+    evicted = _count(observations_needed > state.observations.slots)
     return state.replace(cursor=state.cursor.replace(size=cursor.size[0] - evicted))

@@ -1,7 +1,6 @@
 """Where transitions are in one particular state."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxreplay._src.base.compiler import computed_once
@@ -90,10 +89,9 @@ def split_rank(counts: Array, rank: Array) -> tuple[Array, Array]:
         def with_bit(group: Array, bit: Array) -> tuple[Array, None]:
             return jnp.where(take(firsts, group + bit) <= rank, group + bit, group), None
 
-        none = varying_with((counts, rank), jnp.zeros_like(rank))
-        group, _ = lax.scan(
-            with_bit, none, 2 ** np.arange(bits, dtype=np.int32)[::-1], unroll=unroll
-        )
+        start = varying_with((counts, rank), jnp.zeros_like(rank))
+        highest_first = jnp.asarray([2**i for i in reversed(range(bits))], jnp.int32)
+        group, _ = lax.scan(with_bit, start, highest_first, unroll=unroll)
         return group, rank - take(firsts, group)
 
     if len(counts) <= _FEW_GROUPS:

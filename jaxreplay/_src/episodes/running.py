@@ -1,6 +1,5 @@
 """Running totals over the time axis of a block of steps."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,9 +33,3 @@ def running(
     return lax.platform_dependent(
         cpu=in_order, default=lambda: in_parallel(values, reverse=reverse)
     )
-
-
-def count_of(flags: Array) -> Array:
-    """How many are set, over time. A few additions join other kernels, and a reduction does not."""
-    counts = flags.astype(jnp.int32)
-    return functools.reduce(jnp.add, counts) if len(flags) <= 8 else counts.sum(0, dtype=jnp.int32)

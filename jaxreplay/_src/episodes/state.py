@@ -35,9 +35,6 @@ from jaxreplay._src.storage.shards import Shards, with_auto_axes
 if TYPE_CHECKING:
     from jaxreplay._src.priorities.updates import Priorities
 
-# In a larger batch, the first rows would leave the cache again before they are read.
-MAX_PREFETCHED_ROWS = 2**14
-
 
 class Offload(Protocol):
     """Frames that a `Buffer` keeps on the host. `State.observations` has a code for each.
@@ -238,10 +235,9 @@ def readable(state: State) -> AbstractContextManager[State]:
 
 
 def for_batch(state: State, shape: tuple[int, ...]) -> State:
-    """`state`, whose reads are prefetched only if that pays for a batch of this `shape`."""
-    if math.prod(shape) <= MAX_PREFETCHED_ROWS:
-        return state
-    steps, observations = (x.replace(prefetches=False) for x in (state.steps, state.observations))
+    """`state`, which reads in the way that suits a batch of this `shape`."""
+    rows = math.prod(shape)
+    steps, observations = (ring.replace(rows=rows) for ring in (state.steps, state.observations))
     return state.replace(steps=steps, observations=observations)
 
 

@@ -7,7 +7,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._src.base.compiler import computed_once, vectorized
-from jaxreplay._src.base.gather import entry_of, prepared_index, put, take, take_part
+from jaxreplay._src.base.gather import (
+    CACHE_LINE_BYTES,
+    entry_of,
+    prepared_index,
+    put,
+    take,
+    take_part,
+)
 from jaxreplay._src.base.pytrees import PyTree, Replaceable, record, static
 from jaxreplay._src.storage.packing import Packing
 
@@ -16,6 +23,10 @@ from jaxreplay._src.storage.packing import Packing
 _TIME_MAJOR_ENVS = 512
 # Envs that lie a multiple of this apart would all write to the same cache sets, so they get a gap.
 _PADDED_MULTIPLE = 256
+# In a larger batch, the first rows would leave the cache again before they are read.
+MAX_PREFETCHED_ROWS = 2**14
+# From this many rows on, the processor forgets where their pages are from one leaf to the next.
+_MANY_ROWS = 2**11
 
 type _Arrays = tuple[Array, ...]
 
@@ -29,8 +40,8 @@ class Ring(Replaceable):
     packing: Packing = static()
     slots: int = static()
     time_major: bool = static()
-    prefetches: bool = static(default=True)
-    """False only while a huge batch is read; see `for_batch`."""
+    rows: int = static(default=1)
+    """How many are being read at once, which decides how; see `for_batch`."""
 
     @classmethod
     def zeros(cls, item: PyTree, envs: int, slots: int) -> Ring:
@@ -78,7 +89,7 @@ class Ring(Replaceable):
     def read_at_random(self, env: Array, slot: Array, *, prefetch: bool = True) -> PyTree:
         """`read` for one row of a batch, under `vmap`."""
         # A row's window of neighbouring slots is quicker to read without a prefetch.
-        prefetch = prefetch and self.prefetches and not slot.ndim
+        prefetch = prefetch and self.rows <= MAX_PREFETCHED_ROWS and not slot.ndim
 
         # A CPU fuses a leaf's own gather into what uses it, but would first copy a whole entry.
         def leaf_by_leaf() -> PyTree:
@@ -86,7 +97,7 @@ class Ring(Replaceable):
             ready = [prepared_index(column, *index, prefetch=prefetch) for column in columns]
             words = []
             for (i, at, size), leaf in zip(self.packing.spans, self.packing.leaves, strict=True):
-                flat = take_part(columns[i], ready[i], at, size)
+                flat = take_part(columns[i], ready[i], at, size, whole=self._reads_whole(i))
                 # More axes make nested loops, which `vectorized` would only slow down.
                 words.append(vectorized(flat) if leaf.ndim == 1 else flat)
             return self.packing.unpack(words)
@@ -95,6 +106,8 @@ class Ring(Replaceable):
 
     def read_first(self, env: Array, slot: Array) -> Array:
         """Only an item's first leaf, which must be a scalar."""
+        if self._reads_whole(0):  # XLA then merges this read with that of the other leaves.
+            return computed_once(jax.tree.leaves(self.read_at_random(env, slot, prefetch=False))[0])
         word = self._access(env, slot, lambda columns, at: take(columns[0], *computed_once(at), 0))
         return self.packing.unpack_first(computed_once(word))
 
@@ -152,6 +165,12 @@ class Ring(Replaceable):
         """How many entries of a column lie between the first slots of two envs."""
         return self.slots + (self.slots % _PADDED_MULTIPLE == 0)
 
+    def _reads_whole(self, number: int) -> bool:
+        """Whether copying a column's entries costs less than going back to them for each leaf."""
+        column = self.columns[number]
+        is_narrow = column.shape[-1] * column.dtype.itemsize <= CACHE_LINE_BYTES
+        return is_narrow and self.rows >= _MANY_ROWS
+
     def _shape(self, envs: int) -> tuple[int, ...]:
         return (self.slots, envs) if self.time_major else (envs * self._stride,)
 
@@ -175,7 +194,7 @@ class Ring(Replaceable):
 
     def _flattened(self, env: Array, slot: Array) -> tuple[_Arrays, _Arrays]:
         """The columns and an index into them, with one axis for slots and envs together."""
-        if not self.time_major:
+        if not (self.time_major and self.columns):
             return self.columns, self._index(env, slot)
         *ring, slot, env = self._index(env, slot)
         entry = entry_of(slot, env, self.columns[0].shape[-2])
@@ -183,6 +202,8 @@ class Ring(Replaceable):
 
     def _index(self, env: Array, slot: Array) -> _Arrays:
         """The entry of a column for this slot. In a stack of rings, `env` counts through all."""
+        if not self.columns:
+            return ()
         shape = self.columns[0].shape[:-1]
         stack, envs = (
             shape[: -1 - self.time_major],

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay._src.base.compiler import summed
 from jaxreplay._src.base.pytrees import along_leading_axes, at_least_float32, zero_unless
 
 
@@ -19,7 +20,7 @@ def powers(gamma: Any, highest: int, reward_dtype: Any) -> Array:
 def discounted_sum(rewards: Array, discounts: Array, steps: Array) -> Array:
     """The sum of `discounts[k] * rewards[k]` over `k < steps`."""
     terms = along_leading_axes(discounts[: len(rewards)], rewards) * rewards.astype(discounts.dtype)
-    return zero_unless(jnp.arange(len(rewards), dtype=jnp.int32) < steps, terms).sum(0)
+    return summed(zero_unless(jnp.arange(len(rewards), dtype=jnp.int32) < steps, terms))
 
 
 def while_alive(terminated: Array) -> Array:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.base.arguments import Scalar, fraction, integers, positive_int, scalar
+from jaxreplay._src.base.compiler import FEW_TERMS
 from jaxreplay._src.base.pytrees import (
     PyTree,
     is_concrete,
@@ -16,6 +18,7 @@ from jaxreplay._src.base.pytrees import (
     zero_unless,
 )
 from jaxreplay._src.episodes.reader import Reader
+from jaxreplay._src.inputs.step import Step
 from jaxreplay._src.views.base import Batch, View
 from jaxreplay._src.views.discounting import DiscountNeedsGamma, discounted_sum, powers, while_alive
 from jaxreplay._src.views.frames import Padding, check_frames, read_frames
@@ -127,18 +130,19 @@ class Transitions(View[TransitionBatch]):
     def read(self, reader: Reader) -> TransitionBatch:
         steps: Any = 1 if self.n_steps == 1 else jnp.minimum(self._length, reader.steps_after + 1)
         has_next_action = steps <= reader.steps_after
-        first, following = reader.step(0), reader.step(steps)
-        # `last` is needed for its flags only, and those can be set only if no step follows it in
-        # the episode. In that case the reader has clamped `following` to that very step, which
-        # saves a read; otherwise zeros stand for it.
-        last = first if self.n_steps == 1 else zero_unless(~has_next_action, following)
+        first = last = reader.step(0)
+        if self.n_steps > 1:
+            # `last` is needed for its flags only, and those can be set only if no step follows it
+            # in the episode. In that case the reader clamps the longest window's last step to it,
+            # which saves a read; otherwise zeros stand for it.
+            last = zero_unless(~has_next_action, reader.step(self.n_steps - 1))
         reward, terminated = first.reward, last.terminated
         discount: Any = DiscountNeedsGamma()
         if self.gamma is not None:
             discounts = powers(self.gamma, self.n_steps, reward.dtype)
             if self.n_steps > 1:
                 offsets = jnp.arange(self.n_steps, dtype=jnp.int32)
-                window = reader.step(offsets)
+                window = _window(reader, self.n_steps)
                 rewards = window.reward
                 if terminated.ndim:  # An agent may terminate while the episode goes on.
                     rewards = zero_unless(while_alive(window.terminated), rewards)
@@ -155,6 +159,13 @@ class Transitions(View[TransitionBatch]):
             extras=first.extras,
             discount=discount,
             steps=jnp.asarray(steps, jnp.int32),
-            next_action=zero_unless(has_next_action, following.action),
+            next_action=zero_unless(has_next_action, reader.step(steps).action),
             has_next_action=has_next_action,
         )
+
+
+def _window(reader: Reader, length: int) -> Step:
+    """Steps t to t + length - 1. A few are read one by one, so that other uses share each read."""
+    if length > FEW_TERMS:
+        return reader.step(jnp.arange(length, dtype=jnp.int32))
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(reader.step, range(length)))
