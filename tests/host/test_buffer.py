@@ -439,3 +439,17 @@ def test_it_can_be_read_while_jax_traces(tmp_path):
     buffer = counting()
     assert jax.jit(lambda x: buffer.save(tmp_path / "buffer.npz") or x + len(buffer))(1) == 4
     assert jrp.size(jrp.load(tmp_path / "buffer.npz")) == 3
+
+
+def test_a_transfer_guard_changes_nothing_else():
+    def surroundings(state, key):
+        traces.append(jax.default_device.value)
+        return state, None
+
+    buffer, traces = counting(), []
+    buffer.apply(surroundings)
+    with jax.transfer_guard("disallow"):
+        buffer.apply(surroundings)
+        with pytest.raises(TypeError, match="cannot be changed under jit"):
+            jax.jit(lambda: buffer.sample(2))()
+    assert traces == [None]

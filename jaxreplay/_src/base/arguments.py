@@ -44,11 +44,11 @@ def scalar(name: str, value: Any) -> Any:
 def traceable_count(name: str, value: Any) -> Any:
     """An integer that may be traced, and is at least 1 if it is not."""
     number = scalar(name, integers(name, value))
-    return positive_int(name, int(number)) if isinstance(number, float) else number
+    return positive_int(name, int(number)) if is_concrete(number) else number
 
 
 def fraction(name: str, value: Any) -> Any:
-    number = scalar(name, value)
+    number = scalar(name, value)  # A float, unless it is traced.
     if isinstance(number, float) and not 0 <= number <= 1:
         raise ValueError(f"{name} must be between 0 and 1, got {number}.")
     return number
@@ -56,7 +56,7 @@ def fraction(name: str, value: Any) -> Any:
 
 def non_negative(name: str, value: Any) -> Any:
     number = scalar(name, value)
-    if isinstance(number, float) and not 0 <= number < math.inf:
+    if is_concrete(number) and not 0 <= number < math.inf:
         raise ValueError(f"{name} must be finite and at least 0, got {number}.")
     return number
 

@@ -11,6 +11,7 @@ from jaxreplay._src.base.bits import as_bits
 # LLVM never vectorizes narrower rows, and vectorizes wider ones without help.
 VECTORIZED_WIDTHS = range(16, 72)
 _VECTORIZED_DTYPES = (jnp.float32, jnp.uint8, jnp.uint16, jnp.uint32)
+# Up to this many are worth writing out one by one. More would only take longer to compile.
 FEW_TERMS = 8
 
 

@@ -70,12 +70,13 @@ def _close(a: Array, b: Array) -> Array:
     magnitude = jnp.minimum(jnp.abs(a), jnp.abs(b))
     finite = jnp.isfinite(a) & jnp.isfinite(b)
     error = jnp.where(finite, jnp.abs(a - b), jnp.inf)
-    within = finite & (error <= stored_rounding * magnitude)
-    worst = error.max(-1, where=~(within | (a == b) | (jnp.isnan(a) & jnp.isnan(b))), initial=0)
+    is_close = finite & (error <= stored_rounding * magnitude)
+    is_same = (a == b) | (jnp.isnan(a) & jnp.isnan(b))
+    largest_other_error = error.max(-1, where=~(is_close | is_same), initial=0)
     # A value near zero is often a difference of larger ones, and carries their rounding. Its
     # neighbours hint at that scale; the cap keeps one huge entry from hiding all the others.
     scale = jnp.minimum(1, magnitude.max(-1, where=finite, initial=0))
-    return worst <= computed_rounding * scale
+    return largest_other_error <= computed_rounding * scale
 
 
 def _rounding(dtype: Any) -> float:

@@ -81,6 +81,7 @@ def split_rank(counts: Array, rank: Array) -> tuple[Array, Array]:
         return group, rank - group * counts[0]
 
     def by_search(*, unroll: bool) -> tuple[Array, Array]:
+        """A binary search, over groups padded to a power of two with ones that no rank reaches."""
         bits = (len(counts) - 1).bit_length()
         firsts = jnp.cumsum(counts, dtype=jnp.int32) - counts
         firsts = jnp.pad(firsts, (0, 2**bits - len(counts)), constant_values=2**31 - 1)
@@ -94,6 +95,8 @@ def split_rank(counts: Array, rank: Array) -> tuple[Array, Array]:
         group, _ = lax.scan(with_bit, start, highest_first, unroll=unroll)
         return group, rank - take(firsts, group)
 
+    if len(counts) == 1:
+        return jnp.zeros_like(rank), computed_once(rank)
     if len(counts) <= _FEW_GROUPS:
         rank = computed_once(rank)
         return computed_once(by_search(unroll=True))

@@ -237,7 +237,7 @@ def readable(state: State) -> AbstractContextManager[State]:
 def for_batch(state: State, shape: tuple[int, ...]) -> State:
     """`state`, which reads in the way that suits a batch of this `shape`."""
     rows = math.prod(shape)
-    steps, observations = (ring.replace(rows=rows) for ring in (state.steps, state.observations))
+    steps, observations = (x.replace(batch_rows=rows) for x in (state.steps, state.observations))
     return state.replace(steps=steps, observations=observations)
 
 

@@ -31,13 +31,13 @@ def header_of(key: Sequence[int], keys_used: int, floats: list[float]) -> bytes:
 
 
 def read_header(tape: Array, leaves: Sequence[Any]) -> tuple[int, Callable[..., Array], list[Any]]:
-    """The header's length, a function that gives the next keys, and `leaves` with their floats."""
+    """The header's length, a function that gives the next keys, and `leaves` with no None."""
     words = read_field(tape, jnp.int32(0), _KEY_AND_COUNT)
     key = jax.random.wrap_key_data(words[:2], impl="threefry2x32")
     number, at, filled = Field((), jnp.result_type(float)), _KEY_AND_COUNT.nbytes, list(leaves)
     for i, leaf in enumerate(leaves):
         if leaf is None:
-            # This makes it weakly typed, as the Python float was.
+            # A float was here. An array like 0.0 is weakly typed, as that was.
             filled[i] = lax.full_like(0.0, read_field(tape, jnp.int32(at), number))
             at += number.nbytes
     return at, functools.partial(randomness.split, key, first=words[2]), filled

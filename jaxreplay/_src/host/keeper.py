@@ -197,12 +197,10 @@ class Keeper:
 
     def _surroundings(self) -> contextlib.AbstractContextManager[Any]:
         """Undoes any mesh, default device or transfer guard that the caller has set."""
-        is_plain = (
-            jax.sharding.get_abstract_mesh().empty
-            and jax.default_device.value is None
-            and jax.transfer_guard_host_to_device.value is None
-        )
-        return contextlib.nullcontext() if is_plain else self._at_home()
+        if not jax.sharding.get_abstract_mesh().empty or jax.default_device.value is not None:
+            return self._at_home()
+        guard = jax.transfer_guard_host_to_device
+        return guard("allow") if guard.value else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _at_home(self) -> Iterator[None]:

@@ -25,7 +25,7 @@ _TIME_MAJOR_ENVS = 512
 _PADDED_MULTIPLE = 256
 # In a larger batch, the first rows would leave the cache again before they are read.
 MAX_PREFETCHED_ROWS = 2**14
-# From this many rows on, the processor forgets where their pages are from one leaf to the next.
+# This many rows lie on more pages than the TLB holds, so each pass over them waits for memory.
 _MANY_ROWS = 2**11
 
 type _Arrays = tuple[Array, ...]
@@ -40,8 +40,8 @@ class Ring(Replaceable):
     packing: Packing = static()
     slots: int = static()
     time_major: bool = static()
-    rows: int = static(default=1)
-    """How many are being read at once, which decides how; see `for_batch`."""
+    batch_rows: int = static(default=1)
+    """How many rows are being read at once, which decides how; see `for_batch`."""
 
     @classmethod
     def zeros(cls, item: PyTree, envs: int, slots: int) -> Ring:
@@ -89,7 +89,7 @@ class Ring(Replaceable):
     def read_at_random(self, env: Array, slot: Array, *, prefetch: bool = True) -> PyTree:
         """`read` for one row of a batch, under `vmap`."""
         # A row's window of neighbouring slots is quicker to read without a prefetch.
-        prefetch = prefetch and self.rows <= MAX_PREFETCHED_ROWS and not slot.ndim
+        prefetch = prefetch and self.batch_rows <= MAX_PREFETCHED_ROWS and not slot.ndim
 
         # A CPU fuses a leaf's own gather into what uses it, but would first copy a whole entry.
         def leaf_by_leaf() -> PyTree:
@@ -169,7 +169,7 @@ class Ring(Replaceable):
         """Whether copying a column's entries costs less than going back to them for each leaf."""
         column = self.columns[number]
         is_narrow = column.shape[-1] * column.dtype.itemsize <= CACHE_LINE_BYTES
-        return is_narrow and self.rows >= _MANY_ROWS
+        return is_narrow and self.batch_rows >= _MANY_ROWS
 
     def _shape(self, envs: int) -> tuple[int, ...]:
         return (self.slots, envs) if self.time_major else (envs * self._stride,)
@@ -181,7 +181,7 @@ class Ring(Replaceable):
         return env.astype(jnp.int32), slot.astype(jnp.int32)
 
     def _access[T](self, env: Array, slot: Array, use: Callable[[_Arrays, _Arrays], T]) -> T:
-        """`use(columns, index)`. On an accelerator, reshaping a column might copy it."""
+        """`use(columns, index)`, flattened on a CPU. Elsewhere a reshape might copy a column."""
 
         def as_stored() -> T:
             return use(self.columns, self._index(env, slot))

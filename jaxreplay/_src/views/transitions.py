@@ -132,9 +132,8 @@ class Transitions(View[TransitionBatch]):
         has_next_action = steps <= reader.steps_after
         first = last = reader.step(0)
         if self.n_steps > 1:
-            # `last` is needed for its flags only, and those can be set only if no step follows it
-            # in the episode. In that case the reader clamps the longest window's last step to it,
-            # which saves a read; otherwise zeros stand for it.
+            # Only the last step's flags are needed, and they are set only where the episode ends.
+            # Later offsets are clamped to that step, so the window's own read of its end serves.
             last = zero_unless(~has_next_action, reader.step(self.n_steps - 1))
         reward, terminated = first.reward, last.terminated
         discount: Any = DiscountNeedsGamma()
