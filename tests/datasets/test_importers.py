@@ -297,6 +297,7 @@ def test_shuffled_rows_with_every_timeout_set_are_episodes_of_one_step():
     assert held(datasets.from_d4rl(columns(steps))) == steps
 
 
+@pytest.mark.slow
 def test_envs_may_outnumber_episodes():
     steps = flatten(record(0))
     state = datasets.from_d4rl(columns(steps), num_envs=EPISODES + 2)

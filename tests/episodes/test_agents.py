@@ -48,6 +48,7 @@ def test_files_and_a_buffer_keep_the_flags(tmp_path):
     assert_is_example(jrp.load(tmp_path / "buffer.npz"))
 
 
+@pytest.mark.slow
 def test_a_return_stops_at_a_death_many_steps_on():
     steps = episode([[t == 40, t == 69] for t in range(70)])
     state = jrp.end_episode(filled(steps, 70))
@@ -59,6 +60,7 @@ def test_a_return_stops_at_a_death_many_steps_on():
     assert failed.tolist() == [[-1, -1], [35, 29]]
 
 
+@pytest.mark.slow
 def test_hindsight_ends_the_episode_for_all_and_keeps_a_death():
     reached = jrp.goals.WithinDistance(0.5)
     hindsight = jrp.Hindsight(jrp.goals.DistanceReward(0.5), reached, jrp.goals.Offset(3), 1)

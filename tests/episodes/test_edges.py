@@ -21,6 +21,7 @@ def test_truncation_keeps_the_final_observation_and_bootstraps():
     assert batch.discount.tolist() == [0.5] * 4
 
 
+@pytest.mark.slow
 def test_mean_episode_length_changes_nothing_when_it_holds():
     def step(t, length):
         return scalar_step(t + 100 * (t // length), reward=t, truncated=(t + 1) % length == 0)

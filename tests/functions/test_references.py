@@ -137,6 +137,7 @@ def test_nnabla_draws_without_replacement():
 
 
 @pytest.mark.parametrize("case", TIANSHOU["cases"], ids=lambda c: f"{c['capacity']}-{c['nstep']}")
+@pytest.mark.slow
 def test_tianshou_complete_windows(case):
     """A frame there is a step here once its successor has come, or at once if it is the last."""
     frames, view = case["frames"], jrp.Transitions(case["nstep"], 0.5, complete=True)

@@ -16,6 +16,7 @@ def at(tree, *index):
     return jax.tree.map(lambda leaf: leaf[index].tolist(), tree)
 
 
+@pytest.mark.slow
 def test_each_step_is_read_once_in_order_or_counted_as_missed():
     for seed in range(6):
         rng, bookmark, unread = random.Random(seed), None, None
@@ -37,6 +38,7 @@ def test_each_step_is_read_once_in_order_or_counted_as_missed():
                 assert new.unread[env] == len(stream) - unread[env]
 
 
+@pytest.mark.slow
 def test_feeding_one_buffer_from_another_gives_the_same_episodes():
     for seed in range(6):
         copy = bookmark = None

@@ -48,6 +48,7 @@ def test_future_goals_across_the_write_head():
     assert_uniform(range(107, 112), relabeled(state, 3).obs["desired_goal"])
 
 
+@pytest.mark.slow
 def test_open_episodes_give_goals_from_written_steps():
     envs = [stack(episode(range(100 * env, 100 * env + 11))) for env in range(4)]
     steps = jax.tree.map(np.transpose, stack(envs))
@@ -85,6 +86,7 @@ def test_probability(probability):
     np.testing.assert_array_equal(jrp.get(state, batch.goal_index).valid, batch.relabeled)
 
 
+@pytest.mark.slow
 def test_rows_evicted_since_the_draw_are_unchanged():
     steps = episode(range(5))
     state = filled(steps[:2], 2)
@@ -94,6 +96,7 @@ def test_rows_evicted_since_the_draw_are_unchanged():
     )
 
 
+@pytest.mark.slow
 def test_each_row_keeps_its_own_gamma():
     state = filled(episode(range(5)), 8)
     halves = [jrp.get(state, jrp.locate(state, [0]), jrp.Transitions(2, g)) for g in (0.5, 0.25)]
@@ -129,6 +132,7 @@ def test_wrong_shapes_raise(options, message):
         relabeled(filled(episode([0, 1]), 4), 0, jrp.Hindsight(**{"reward_fn": reward, **options}))
 
 
+@pytest.mark.slow
 def test_a_row_whose_frames_were_evicted_since_the_draw_is_unchanged():
     steps = episode(range(5))
     state = filled(steps[:3], 3)

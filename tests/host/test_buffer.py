@@ -105,6 +105,7 @@ def test_random_histories_equal_the_pure_calls(options, draw, monkeypatch):
 
 
 @pytest.mark.parametrize("pixels", [3, 4001], ids=["mostly words", "mostly bytes"])
+@pytest.mark.slow
 def test_items_of_every_dtype_come_back_bit_for_bit(pixels, x64):
     rng = np.random.default_rng(0)
     dtypes = ["bool", "int8", "float16", jnp.bfloat16, "uint32", "float32", "complex64"]
@@ -259,6 +260,7 @@ def test_more_kinds_of_write_than_are_kept_stop_compiling(monkeypatch):
         (lambda b: jrp.sample(b, KEY, 2), TypeError, "A Buffer has methods of its own"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_call_raises_and_changes_nothing(call, error, message):
     buffer = counting()
     with pytest.raises(error, match=message):
@@ -271,6 +273,7 @@ def fail(_):
     raise RuntimeError("in the learner")
 
 
+@pytest.mark.slow
 def test_a_failure_in_compiled_code_loses_nothing():
     def failing(x):
         return jax.pure_callback(fail, jax.ShapeDtypeStruct((), jnp.float32), x)
@@ -351,6 +354,7 @@ def test_apply_consumes_its_arguments_only_if_they_are_donated():
     assert (held(buffer), learned.tolist()) == (list(range(5)), [6] * 4)
 
 
+@pytest.mark.slow
 def test_a_draw_that_was_possible_is_checked_again_if_that_can_change():
     buffer = counting(1, priority=jrp.Priority(epsilon=0))
     assert buffer.can_sample()

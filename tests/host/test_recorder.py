@@ -209,6 +209,7 @@ def test_only_the_newest_frame_is_kept(frame_axis):
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+@pytest.mark.slow
 def test_ale_stacks_are_those_that_the_actor_saw(mode):
     def breakout(mode):
         return pytest.importorskip("ale_py.vector_env").AtariVectorEnv(
@@ -524,6 +525,7 @@ def lose_lives(env):
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
 @pytest.mark.parametrize("frame_axis", [None, 0])
+@pytest.mark.slow
 def test_ale_lives_that_end_no_game_are_refused(mode, frame_axis):
     env = Recorder(breakout(autoreset_mode=mode, life_loss_info=True), 200, frame_axis=frame_axis)
     with pytest.raises(ValueError, match=r"life_loss_info=True.*episodic_life=True"):
@@ -586,6 +588,7 @@ def test_gymnax_wrappers_keep_the_final_observation(form):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.slow
 def test_a_filler_that_survives_a_reset_is_not_stored():
     pytest.importorskip("flax")
     env = Recorder(gymnasium.make_vec("phys2d/CartPole-v1", 1, max_episode_steps=2), CAPACITY)

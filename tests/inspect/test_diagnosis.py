@@ -65,6 +65,7 @@ def kinds(state):
     "store", [with_reset_as_next_obs, with_reset_after_termination, with_fillers]
 )
 @pytest.mark.parametrize("name", ["CartPole-v1", "FrozenLake-v1"])
+@pytest.mark.slow
 def test_a_reset_observation_among_the_steps_is_found(name, store):
     state = state_of(store(play(name, max_episode_steps=20)))
     (finding,) = jrp.diagnose(state)

@@ -58,6 +58,7 @@ def test_the_table_and_each_episode_against_the_list_model():
         jrp.read_episode(state, jrp.locate(state, 99, 0))
 
 
+@pytest.mark.slow
 def test_a_states_page_has_its_counts_and_explains_anomalies():
     *_, (state, model) = history(1)
     page = Page(state)
@@ -129,6 +130,7 @@ def test_a_sample_of_equal_priorities_is_as_likely_as_a_uniform_draw(monkeypatch
     np.testing.assert_array_equal(mean.get_data().values, [1, np.nan, 1])
 
 
+@pytest.mark.slow
 def test_goals_and_frames():
     obs = [
         {"achieved_goal": np.float32([t, -t]), "desired_goal": np.float32([9, 9])} for t in range(4)

@@ -173,6 +173,7 @@ def test_neither_an_outlier_nor_small_errors_let_new_steps_crowd_out_the_rest():
     assert ratios.tolist() == pytest.approx([1, 1])
 
 
+@pytest.mark.slow
 def test_a_step_whose_error_is_nan_is_drawn_no_more_than_the_others():
     state = jrp.init_items(0.0, 8000, priority=jrp.Priority())
     state = jrp.extend(state, np.where(np.arange(1000) == 7, np.nan, 0))

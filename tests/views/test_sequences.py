@@ -20,6 +20,7 @@ def drawn_starts(state, view, count=2000):
 
 
 @pytest.mark.parametrize("priority", [None, jrp.Priority()])
+@pytest.mark.slow
 def test_crossing_sequences_never_pass_the_write_head(priority):
     state, steps = jrp.init(scalar_step(), 20, priority=priority), episodes(4, 20, 3)
     for start in (0, 9, 18):
@@ -31,6 +32,7 @@ def test_inside_skips_an_episode_that_eviction_has_made_too_short():
     assert_uniform([6, 7], drawn_starts(filled(episodes(6, 6), 10), jrp.Sequences(5, "inside")))
 
 
+@pytest.mark.slow
 def test_a_priority_for_what_is_no_start_is_ignored():
     view = jrp.Sequences(3, "inside")
     state = filled(episodes(2, 1, 4, 3), 10, priority=jrp.Priority(1, 0, view))
