@@ -1,10 +1,13 @@
 """Ways to keep XLA from repeating work, making copies and moving values one at a time."""
 
+import contextvars
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.xla_metadata import xla_metadata_call
 
 from jaxreplay._src.base.bits import as_bits
 
@@ -13,6 +16,25 @@ VECTORIZED_WIDTHS = range(16, 72)
 _VECTORIZED_DTYPES = (jnp.float32, jnp.uint8, jnp.uint16, jnp.uint32)
 # Up to this many are worth writing out one by one. More would only take longer to compile.
 FEW_TERMS = 8
+# With more rows than this, starting a kernel costs little beside running it.
+_FEW_ROWS = 512
+
+_in_one_kernel = contextvars.ContextVar("in_one_kernel", default=False)
+
+
+def in_one_kernel[T](function: Callable[[], T], rows: int) -> T:
+    """`function()`. If it works on few `rows`, a CPU runs all its small kernels as one.
+
+    XLA would otherwise start each by itself and spread them over threads, which takes longer than
+    their work. It marks its own small loops in the same way, and ignores the mark where it must.
+    """
+    # Older versions fail to compile a marked scatter.
+    if rows > _FEW_ROWS or jax.__version_info__ < (0, 12, 2):
+        return function()
+    traced_once = jax.jit(function)
+    marked = xla_metadata_call(traced_once, xla_cpu_small_call=True, inlineable=False)
+    with _in_one_kernel.set(True):
+        return lax.platform_dependent(cpu=marked, default=traced_once)
 
 
 def computed_once[T](values: T) -> T:
@@ -45,6 +67,15 @@ def summed(values: Array) -> Array:
     return values.sum(0, dtype=values.dtype)
 
 
+def largest_of_each(a: Array, b: Array) -> tuple[Array, Array]:
+    """The largest value along the last axis of each, or 0.
+
+    On a CPU, XLA reduces two arrays in one pass, but a lone one with long rows in several.
+    """
+    zeros = jnp.zeros((), a.dtype), jnp.zeros((), b.dtype)
+    return lax.reduce((a, b), zeros, functools.partial(jax.tree.map, lax.max), [a.ndim - 1])
+
+
 def true_after(values: Array) -> Array:
     """True, but the compiler must work out `values` to know that.
 
@@ -54,7 +85,6 @@ def true_after(values: Array) -> Array:
     return values[(0,) * values.ndim].astype(jnp.float32) > -jnp.inf
 
 
-@jax.jit
 def vectorized(rows: Array) -> Array:
     """`rows` unchanged, but the CPU kernel that makes them uses vector instructions.
 
@@ -64,9 +94,13 @@ def vectorized(rows: Array) -> Array:
     unroll. LLVM vectorizes it instead, then works the test out and drops it. Rows that this cannot
     help get no test.
     """
-    if rows.shape[-1] not in VECTORIZED_WIDTHS or rows.dtype not in _VECTORIZED_DTYPES:
-        return rows
+    helps = rows.shape[-1] in VECTORIZED_WIDTHS and rows.dtype in _VECTORIZED_DTYPES
+    # There LLVM unrolls nothing, so it needs no test, and could not drop one.
+    return _with_test(rows) if helps and not _in_one_kernel.get() else rows
 
+
+@jax.jit
+def _with_test(rows: Array) -> Array:
     def on_cpu() -> Array:
         # Without a zero that depends on `rows`, XLA would move the test to a kernel of its own.
         zero = as_bits(rows).astype(jnp.uint32) * 2 & 1

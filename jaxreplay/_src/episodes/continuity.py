@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._src.base.bits import as_bits, is_key
-from jaxreplay._src.base.compiler import vectorized
+from jaxreplay._src.base.compiler import largest_of_each, vectorized
 from jaxreplay._src.base.pytrees import PyTree, at_least_float32
 
 
@@ -57,7 +57,8 @@ def _identical(a: Array, b: Array) -> Array:
     """Whether all bits along the last axis are equal."""
     if is_key(a.dtype) or as_bits(a).dtype not in (jnp.uint8, jnp.uint16, jnp.uint32, jnp.uint64):
         return (a == b).all(-1)
-    return vectorized(as_bits(a) ^ as_bits(b)).max(-1, initial=0) == 0
+    differences = vectorized(as_bits(a) ^ as_bits(b))
+    return lax.max(*largest_of_each(differences, differences)) == 0
 
 
 def _close(a: Array, b: Array) -> Array:
@@ -72,11 +73,12 @@ def _close(a: Array, b: Array) -> Array:
     error = jnp.where(finite, jnp.abs(a - b), jnp.inf)
     is_close = finite & (error <= stored_rounding * magnitude)
     is_same = (a == b) | (jnp.isnan(a) & jnp.isnan(b))
-    largest_other_error = error.max(-1, where=~(is_close | is_same), initial=0)
+    largest_other_error, largest_magnitude = largest_of_each(
+        jnp.where(is_close | is_same, 0, error), jnp.where(finite, magnitude, 0)
+    )
     # A value near zero is often a difference of larger ones, and carries their rounding. Its
     # neighbours hint at that scale; the cap keeps one huge entry from hiding all the others.
-    scale = jnp.minimum(1, magnitude.max(-1, where=finite, initial=0))
-    return largest_other_error <= computed_rounding * scale
+    return largest_other_error <= computed_rounding * jnp.minimum(1, largest_magnitude)
 
 
 def _rounding(dtype: Any) -> float:
