@@ -27,8 +27,9 @@ def in_one_kernel[T](function: Callable[[], T], rows: int) -> T:
 
     XLA would otherwise start each by itself and spread them over threads, which takes longer than
     their work. It marks its own small loops in the same way, and ignores the mark where it must.
+    `function` must write to no storage, which XLA would copy for it if anything else reads it.
     """
-    # Older versions fail to compile a marked scatter.
+    # Older versions fail to compile some marked operations.
     if rows > _FEW_ROWS or jax.__version_info__ < (0, 12, 2):
         return function()
     traced_once = jax.jit(function)

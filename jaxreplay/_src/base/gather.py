@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay._src.base.bits import as_bits
-from jaxreplay._src.base.compiler import VECTORIZED_WIDTHS, computed_once
+from jaxreplay._src.base.compiler import computed_once
 
 _NO_ENTRY = np.uint32(2**32 - 1)
 # For fewer than these, `computed_once` costs more than it saves.
@@ -77,9 +77,7 @@ def prepared_index(table: Array, *index: Array, prefetch: bool) -> tuple[Array, 
         return index
     # With the index worked out beforehand, the loop is short, and more of its reads overlap.
     first, *others = lax.optimization_barrier([jnp.uint32(part) for part in index])
-    # The loop over a vectorized entry is short enough without a prefetch.
-    pays = width not in VECTORIZED_WIDTHS and width * word_bytes <= _MAX_PREFETCHED_ENTRY_BYTES
-    if prefetch and pays:
+    if prefetch and width * word_bytes <= _MAX_PREFETCHED_ENTRY_BYTES:
         first = _after_prefetch(table, first, *others)
     return first, *others
 

@@ -1,5 +1,6 @@
 """Starts that depend on where episodes begin and end, so that no count of them is at hand."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._src.base import randomness
-from jaxreplay._src.base.compiler import computed_once
+from jaxreplay._src.base.compiler import computed_once, in_one_kernel
 from jaxreplay._src.base.gather import take
 from jaxreplay._src.base.pytrees import select, varying_with
 from jaxreplay._src.draws.starts import Starts
@@ -51,7 +52,11 @@ class PerEpisodeStarts:
         return self._at(rank, needed=True)
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> Position:
-        """Uniform draws, by rejection until that has cost as much as a pass over the episodes.
+        """Uniform draws."""
+        return in_one_kernel(lambda: self._by_rejection(key, shape), rows=math.prod(shape))
+
+    def _by_rejection(self, key: Array, shape: tuple[int, ...]) -> Position:
+        """Draws by rejection until that has cost as much as a pass over the episodes.
 
         Proposals are uniform over candidates that are easy to count: each episode, and each cell of
         `stride` consecutive steps. Every start belongs to exactly one candidate (see `_start_of`),

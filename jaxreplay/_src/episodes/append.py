@@ -1,10 +1,12 @@
 """Appends a block of steps to every env at once. All arrays here lead with `[time, envs]`."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._src.base.compiler import computed_once, summed
+from jaxreplay._src.base.compiler import computed_once, copied_together, in_one_kernel, summed
 from jaxreplay._src.base.gather import take
 from jaxreplay._src.base.pytrees import PyTree, select
 from jaxreplay._src.episodes.continuity import are_identical, continues
@@ -25,32 +27,80 @@ _LENGTH_PERIOD = 2**11 * 3**3 * 5**3 * 7 * 11
 _LARGE_OBS_BYTES = 2**14
 
 
-def append_records(state: State, records: PyTree, mask: Array) -> State:
-    """Writes the ring of steps and moves the cursor. That is all that plain items need."""
+class _Slots(NamedTuple):
+    """Where in a ring each step of a block writes, and whether it does."""
+
+    slot: Array
+    where: Array
+
+
+class _Plan(NamedTuple):
+    """All that a block of steps changes, but for its own values."""
+
+    cursor: Cursor
+    step_slots: _Slots
+    obs_slots: _Slots
+    next_obs_slots: _Slots
+    episode_slots: _Slots
+    tags: Array
+    episodes: EpisodeRecord
+
+
+def append_items(state: State, items: PyTree, mask: Array) -> State:
+    """Writes the `items` in `mask` to the ring of steps."""
+    cursor, slots = in_one_kernel(lambda: _advanced(_with_own_cursor(state), mask), mask.size)
+    steps = state.steps.write(slots.slot, items, where=slots.where)
+    return state.replace(cursor=cursor, steps=steps)
+
+
+def append_steps(state: State, steps: Step, mask: Array) -> State:
+    """Writes the `steps` in `mask` to all three rings."""
+    if state.observations.item_bytes * mask.size >= _LARGE_OBS_BYTES:
+        # XLA would otherwise make one copy for the comparison, and another for the write.
+        steps = steps.replace(obs=jax.tree.map(computed_once, steps.obs))
+    plan = in_one_kernel(lambda: _plan(_with_own_cursor(state), steps, mask), mask.size)
+    records = StepRecord.of(steps, plan.tags)
+    appended = state.replace(
+        cursor=plan.cursor,
+        steps=state.steps.write(plan.step_slots.slot, records, where=plan.step_slots.where),
+        observations=state.observations.write_all(
+            (plan.obs_slots.slot, steps.obs, plan.obs_slots.where),
+            (plan.next_obs_slots.slot, steps.next_obs, plan.next_obs_slots.where),
+        ),
+        episodes=state.episodes.write(
+            plan.episode_slots.slot, plan.episodes, where=plan.episode_slots.where
+        ),
+    )
+    # A step stores up to two observations, and so can push out up to two older steps.
+    return evict_overwritten(appended, at_most=min(2 * len(mask), state.capacity_per_env))
+
+
+def _with_own_cursor(state: State) -> State:
+    return state.replace(cursor=copied_together(state.cursor))
+
+
+def _advanced(state: State, mask: Array) -> tuple[Cursor, _Slots]:
+    """The cursor once it has counted the steps in `mask`, and their slots."""
     ring, cursor = state.steps, state.cursor
     count = running(jnp.add, mask.astype(jnp.int32))
     slot = ring.ahead(cursor.step_slot[None], count, at_most=len(mask))
     serial = cursor.serial + count[-1].astype(jnp.uint32)
-    return state.replace(
-        # A block can be longer than a ring. What it would overwrite of itself is never written.
-        steps=ring.write(slot, records, where=mask & (count[-1:] - count < ring.slots)),
-        cursor=cursor.replace(
-            serial=serial,
-            era=cursor.era + (serial < cursor.serial).astype(jnp.uint32),
-            size=jnp.minimum(cursor.size + count[-1], ring.slots),
-            step_slot=slot[-1],
-        ),
+    cursor = cursor.replace(
+        serial=serial,
+        era=cursor.era + (serial < cursor.serial).astype(jnp.uint32),
+        size=jnp.minimum(cursor.size + count[-1], ring.slots),
+        step_slot=slot[-1],
     )
+    # A block can be longer than a ring. What it would overwrite of itself is never written.
+    return cursor, _Slots(slot, mask & (count[-1:] - count < ring.slots))
 
 
-def append_steps(state: State, steps: Step, mask: Array) -> State:
-    """Finds where episodes start among the steps in `mask`, and writes all three rings."""
+def _plan(state: State, steps: Step, mask: Array) -> _Plan:
+    """Finds where episodes start among the steps in `mask`, and what follows from that."""
     time = len(mask)
     observations, cursor = state.observations, _with_time_axis(state.cursor)
+    advanced, step_slots = _advanced(state, mask)
 
-    if state.observations.item_bytes * mask.size >= _LARGE_OBS_BYTES:
-        # XLA would otherwise make one copy for the comparison, and another for the write.
-        steps = steps.replace(obs=jax.tree.map(computed_once, steps.obs))
     terminal = is_terminal(steps)
     ends = terminal | steps.truncated
     after_end = _previous(cursor.open_length == 0, ends, mask)
@@ -67,40 +117,27 @@ def append_steps(state: State, steps: Step, mask: Array) -> State:
     length = step_count - before_episode
     length = jnp.where(length > MAX_EPISODE_LENGTH, length - _LENGTH_PERIOD, length)
 
-    # Only an episode's first step stores its obs. The others' is already there, as a next_obs.
     next_obs_slot = observations.ahead(cursor.next_obs_slot, obs_count, at_most=2 * time)
-    later_obs = obs_count[-1:] - obs_count
     obs_slot = observations.behind(next_obs_slot, jnp.int32(1))
-    observations = observations.write_all(
-        (obs_slot, steps.obs, is_first & (later_obs + 1 < observations.slots)),
-        (next_obs_slot, steps.next_obs, mask & (later_obs < observations.slots)),
-    )
-
-    # An episode's record is written once per block, by its newest step.
+    later_obs = obs_count[-1:] - obs_count
     episode_slot = state.episodes.ahead(cursor.episode_slot, episode_count, at_most=time)
-    kept = mask & (step_count[-1:] - step_count < state.capacity_per_env)
-    episodes = state.episodes.write(
-        episode_slot,
-        EpisodeRecord(cursor.serial + step_count.astype(jnp.uint32), length),
-        where=kept & _is_latest(is_first, step_count),
-    )
-
     ended = _count(mask & ends & (step_count == step_count[-1:])) > 0
-    unflagged_resets = _count(is_first & ~after_end)
-    appended = state.replace(
-        observations=observations,
-        episodes=episodes,
-        cursor=state.cursor.replace(
+    return _Plan(
+        cursor=advanced.replace(
             next_obs_slot=next_obs_slot[-1],
             episode_slot=episode_slot[-1],
             open_length=jnp.where(ended, 0, length[-1]),
-            unflagged_resets=state.cursor.unflagged_resets + unflagged_resets,
+            unflagged_resets=advanced.unflagged_resets + _count(is_first & ~after_end),
         ),
+        step_slots=step_slots,
+        # Only an episode's first step stores its obs. The others' is already there, as a next_obs.
+        obs_slots=_Slots(obs_slot, is_first & (later_obs + 1 < observations.slots)),
+        next_obs_slots=_Slots(next_obs_slot, mask & (later_obs < observations.slots)),
+        # An episode's record is written once per block, by its newest step.
+        episode_slots=_Slots(episode_slot, step_slots.where & _is_latest(is_first, step_count)),
+        tags=tag_of(episode_slot, terminal, steps.truncated),
+        episodes=EpisodeRecord(cursor.serial + step_count.astype(jnp.uint32), length),
     )
-    records = StepRecord.of(steps, tag_of(episode_slot, terminal, steps.truncated))
-    # A step stores up to two observations, and so can push out up to two older steps.
-    at_most = min(2 * time, state.capacity_per_env)
-    return evict_overwritten(append_records(appended, records, mask), at_most)
 
 
 def close_episodes(state: State, mask: Array | None) -> State:

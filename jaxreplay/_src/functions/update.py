@@ -5,7 +5,6 @@ from typing import Any
 from jax import Array
 
 from jaxreplay._src.base.arguments import Numbers
-from jaxreplay._src.base.compiler import in_one_kernel
 from jaxreplay._src.base.pytrees import PyTree
 from jaxreplay._src.episodes.index import Index, check_index
 from jaxreplay._src.episodes.overwrite import overwrite
@@ -15,7 +14,7 @@ from jaxreplay._src.episodes.state import State, check_has_episodes
 from jaxreplay._src.functions.calls import check_state
 from jaxreplay._src.functions.in_place import Write, write
 from jaxreplay._src.inputs.schema import conform_errors, conform_mask, index_axes
-from jaxreplay._src.priorities.updates import Priorities, with_errors
+from jaxreplay._src.priorities.updates import with_errors
 
 
 def update_priorities[StateT: State](
@@ -140,10 +139,7 @@ def rewards_write(state: State, index: Index, rewards: Any, mask: Any) -> Write:
 
 
 def _set_masses(state: State, index: Index, errors: Array, mask: Array | None) -> State:
-    def updated() -> Priorities | None:
-        return with_errors(state, Position.find(state, index, mask), errors).priorities
-
-    return state.replace(priorities=in_one_kernel(updated, rows=errors.size))
+    return with_errors(state, Position.find(state, index, mask), errors)
 
 
 def _set_extras(

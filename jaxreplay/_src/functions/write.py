@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.base.arguments import Numbers
-from jaxreplay._src.base.compiler import copied_together, in_one_kernel, true_after
+from jaxreplay._src.base.compiler import true_after
 from jaxreplay._src.base.pytrees import PyTree
 from jaxreplay._src.draws.starts import Starts
-from jaxreplay._src.episodes.append import append_records, append_steps, close_episodes
+from jaxreplay._src.episodes.append import append_items, append_steps, close_episodes
 from jaxreplay._src.episodes.state import State, check_has_episodes, check_takes_steps
 from jaxreplay._src.functions.calls import check_state
 from jaxreplay._src.functions.in_place import Write, write
@@ -131,10 +131,6 @@ def _append(state: State, steps: Any, mask: Array | None, errors: Array | None) 
         lambda x: x.reshape(block + x.shape[len(axes) :]), (steps, mask, errors)
     )
     mask = jnp.ones(block, bool) if mask is None else mask
-    return in_one_kernel(lambda: _append_block(state, steps, mask, errors), rows=mask.size)
-
-
-def _append_block(state: State, steps: Any, mask: Array, errors: Array | None) -> State:
     # JAX 0.11: it copies a ring unless it can tell that every read of it comes before the next
     # write. The previous write read the rings to work out the sizes and the masses, so this one is
     # made to depend on those two. The mask's values do not change.
@@ -142,9 +138,8 @@ def _append_block(state: State, steps: Any, mask: Array, errors: Array | None) -
         mask &= true_after(state.cursor.size)
     if state.priorities and state.priorities.starts != Starts():
         mask &= true_after(state.priorities.tree.levels[-1])
-    state = state.replace(cursor=copied_together(state.cursor))
-    append: Any = append_records if state.holds_items else append_steps
-    state = refresh_masses(state, append(state, steps, mask), time=len(mask))
+    append: Any = append_items if state.holds_items else append_steps
+    state = refresh_masses(state, append(state, steps, mask), time=block[0])
     return state if errors is None else with_new_step_errors(state, errors, mask)
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._src.base.compiler import computed_once, vectorized
+from jaxreplay._src.base.compiler import VECTORIZED_WIDTHS, computed_once, vectorized
 from jaxreplay._src.base.gather import (
     CACHE_LINE_BYTES,
     entry_of,
@@ -16,7 +16,7 @@ from jaxreplay._src.base.gather import (
     take_part,
 )
 from jaxreplay._src.base.pytrees import PyTree, Replaceable, record, static
-from jaxreplay._src.storage.packing import Packing
+from jaxreplay._src.storage.packing import Packing, Span
 
 # Reads want an env's steps side by side. From this many envs on, it pays more that one add
 # touches few memory pages.
@@ -94,7 +94,10 @@ class Ring(Replaceable):
         # A CPU fuses a leaf's own gather into what uses it, but would first copy a whole entry.
         def leaf_by_leaf() -> PyTree:
             columns, index = self._flattened(env, slot)
-            ready = [prepared_index(column, *index, prefetch=prefetch) for column in columns]
+            ready = [
+                prepared_index(column, *index, prefetch=prefetch and not self._is_one_vector(i))
+                for i, column in enumerate(columns)
+            ]
             words = []
             for (i, at, size), leaf in zip(self.packing.spans, self.packing.leaves, strict=True):
                 flat = take_part(columns[i], ready[i], at, size, whole=self._reads_whole(i))
@@ -170,6 +173,11 @@ class Ring(Replaceable):
         column = self.columns[number]
         is_narrow = column.shape[-1] * column.dtype.itemsize <= CACHE_LINE_BYTES
         return is_narrow and self.batch_rows >= _MANY_ROWS
+
+    def _is_one_vector(self, number: int) -> bool:
+        """Whether one vectorized leaf fills a column. Its loop is short enough with no prefetch."""
+        width = self.columns[number].shape[-1]
+        return width in VECTORIZED_WIDTHS and Span(number, 0, width) in self.packing.spans
 
     def _shape(self, envs: int) -> tuple[int, ...]:
         return (self.slots, envs) if self.time_major else (envs * self._stride,)
