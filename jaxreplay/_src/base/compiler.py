@@ -16,6 +16,8 @@ VECTORIZED_WIDTHS = range(16, 72)
 _VECTORIZED_DTYPES = (jnp.float32, jnp.uint8, jnp.uint16, jnp.uint32)
 # Up to this many are worth writing out one by one. More would only take longer to compile.
 FEW_TERMS = 8
+# On a CPU, XLA reduces a lone array with longer rows in several passes.
+ONE_PASS_WIDTH = 32
 # With more rows than this, starting a kernel costs little beside running it.
 _FEW_ROWS = 512
 
@@ -69,10 +71,7 @@ def summed(values: Array) -> Array:
 
 
 def largest_of_each(a: Array, b: Array) -> tuple[Array, Array]:
-    """The largest value along the last axis of each, or 0.
-
-    On a CPU, XLA reduces two arrays in one pass, but a lone one with long rows in several.
-    """
+    """The largest value along the last axis of each, or 0, in one pass however long it is."""
     zeros = jnp.zeros((), a.dtype), jnp.zeros((), b.dtype)
     return lax.reduce((a, b), zeros, functools.partial(jax.tree.map, lax.max), [a.ndim - 1])
 

@@ -36,22 +36,20 @@ def take_part(table: Array, index: Sequence[Array], start: int, size: int, *, wh
     return _gather(table, (*index, start), (size,))
 
 
-def put(
-    array: Array,
-    index: Sequence[Array | int],
-    values: Array,
-    *,
-    where: Array,
-    scatter: Any = lax.scatter,
-) -> Array:
-    """Writes each of `values[count, ...]` as a slice that starts at its `index`, if `where`."""
+def dropped_unless(where: Array, index: Array | int) -> Array:
+    """`index`, with a value that `put` skips where `where` is false."""
     # An unwanted write goes out of bounds and is dropped. Selecting between the old and the new
     # array would pass over all of it under vmap.
-    first = jnp.where(where, jnp.uint32(index[0]), _NO_ENTRY)
-    if first.size >= _MANY_WRITES:
-        # Fused with the reshape below, the work behind `first` would run one value at a time.
-        first = computed_once(first)
-    starts = _stacked([first, *index[1:]]).reshape(len(values), len(index))
+    index = jnp.where(where, jnp.uint32(index), _NO_ENTRY)
+    # Fused with the reshape in `put`, the work behind it would run one value at a time.
+    return computed_once(index) if index.size >= _MANY_WRITES else index
+
+
+def put(
+    array: Array, index: Sequence[Array | int], values: Array, scatter: Any = lax.scatter
+) -> Array:
+    """Writes each of `values[count, ...]` as a slice that starts at its `index`, if in bounds."""
+    starts = _stacked(index).reshape(len(values), len(index))
     if len(values) == 1:
         # XLA would fuse a lone write into each later reader, and copy the array for each. So add a
         # second write, which is dropped.

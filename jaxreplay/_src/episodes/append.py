@@ -27,30 +27,22 @@ _LENGTH_PERIOD = 2**11 * 3**3 * 5**3 * 7 * 11
 _LARGE_OBS_BYTES = 2**14
 
 
-class _Slots(NamedTuple):
-    """Where in a ring each step of a block writes, and whether it does."""
-
-    slot: Array
-    where: Array
-
-
 class _Plan(NamedTuple):
     """All that a block of steps changes, but for its own values."""
 
     cursor: Cursor
-    step_slots: _Slots
-    obs_slots: _Slots
-    next_obs_slots: _Slots
-    episode_slots: _Slots
+    step_targets: Array
+    obs_targets: Array
+    next_obs_targets: Array
+    episode_targets: Array
     tags: Array
     episodes: EpisodeRecord
 
 
 def append_items(state: State, items: PyTree, mask: Array) -> State:
     """Writes the `items` in `mask` to the ring of steps."""
-    cursor, slots = in_one_kernel(lambda: _advanced(_with_own_cursor(state), mask), mask.size)
-    steps = state.steps.write(slots.slot, items, where=slots.where)
-    return state.replace(cursor=cursor, steps=steps)
+    cursor, targets = in_one_kernel(lambda: _advanced(_with_own_cursor(state), mask), mask.size)
+    return state.replace(cursor=cursor, steps=state.steps.write(targets, items))
 
 
 def append_steps(state: State, steps: Step, mask: Array) -> State:
@@ -59,17 +51,13 @@ def append_steps(state: State, steps: Step, mask: Array) -> State:
         # XLA would otherwise make one copy for the comparison, and another for the write.
         steps = steps.replace(obs=jax.tree.map(computed_once, steps.obs))
     plan = in_one_kernel(lambda: _plan(_with_own_cursor(state), steps, mask), mask.size)
-    records = StepRecord.of(steps, plan.tags)
     appended = state.replace(
         cursor=plan.cursor,
-        steps=state.steps.write(plan.step_slots.slot, records, where=plan.step_slots.where),
+        steps=state.steps.write(plan.step_targets, StepRecord.of(steps, plan.tags)),
         observations=state.observations.write_all(
-            (plan.obs_slots.slot, steps.obs, plan.obs_slots.where),
-            (plan.next_obs_slots.slot, steps.next_obs, plan.next_obs_slots.where),
+            (plan.obs_targets, steps.obs), (plan.next_obs_targets, steps.next_obs)
         ),
-        episodes=state.episodes.write(
-            plan.episode_slots.slot, plan.episodes, where=plan.episode_slots.where
-        ),
+        episodes=state.episodes.write(plan.episode_targets, plan.episodes),
     )
     # A step stores up to two observations, and so can push out up to two older steps.
     return evict_overwritten(appended, at_most=min(2 * len(mask), state.capacity_per_env))
@@ -79,8 +67,8 @@ def _with_own_cursor(state: State) -> State:
     return state.replace(cursor=copied_together(state.cursor))
 
 
-def _advanced(state: State, mask: Array) -> tuple[Cursor, _Slots]:
-    """The cursor once it has counted the steps in `mask`, and their slots."""
+def _advanced(state: State, mask: Array) -> tuple[Cursor, Array]:
+    """The cursor once it has counted the steps in `mask`, and their targets."""
     ring, cursor = state.steps, state.cursor
     count = running(jnp.add, mask.astype(jnp.int32))
     slot = ring.ahead(cursor.step_slot[None], count, at_most=len(mask))
@@ -92,14 +80,14 @@ def _advanced(state: State, mask: Array) -> tuple[Cursor, _Slots]:
         step_slot=slot[-1],
     )
     # A block can be longer than a ring. What it would overwrite of itself is never written.
-    return cursor, _Slots(slot, mask & (count[-1:] - count < ring.slots))
+    return cursor, ring.targets(slot, where=mask & (count[-1:] - count < ring.slots))
 
 
 def _plan(state: State, steps: Step, mask: Array) -> _Plan:
     """Finds where episodes start among the steps in `mask`, and what follows from that."""
     time = len(mask)
     observations, cursor = state.observations, _with_time_axis(state.cursor)
-    advanced, step_slots = _advanced(state, mask)
+    advanced, step_targets = _advanced(state, mask)
 
     terminal = is_terminal(steps)
     ends = terminal | steps.truncated
@@ -121,6 +109,7 @@ def _plan(state: State, steps: Step, mask: Array) -> _Plan:
     obs_slot = observations.behind(next_obs_slot, jnp.int32(1))
     later_obs = obs_count[-1:] - obs_count
     episode_slot = state.episodes.ahead(cursor.episode_slot, episode_count, at_most=time)
+    kept = mask & (step_count[-1:] - step_count < state.capacity_per_env)
     ended = _count(mask & ends & (step_count == step_count[-1:])) > 0
     return _Plan(
         cursor=advanced.replace(
@@ -129,12 +118,18 @@ def _plan(state: State, steps: Step, mask: Array) -> _Plan:
             open_length=jnp.where(ended, 0, length[-1]),
             unflagged_resets=advanced.unflagged_resets + _count(is_first & ~after_end),
         ),
-        step_slots=step_slots,
+        step_targets=step_targets,
         # Only an episode's first step stores its obs. The others' is already there, as a next_obs.
-        obs_slots=_Slots(obs_slot, is_first & (later_obs + 1 < observations.slots)),
-        next_obs_slots=_Slots(next_obs_slot, mask & (later_obs < observations.slots)),
+        obs_targets=observations.targets(
+            obs_slot, where=is_first & (later_obs + 1 < observations.slots)
+        ),
+        next_obs_targets=observations.targets(
+            next_obs_slot, where=mask & (later_obs < observations.slots)
+        ),
         # An episode's record is written once per block, by its newest step.
-        episode_slots=_Slots(episode_slot, step_slots.where & _is_latest(is_first, step_count)),
+        episode_targets=state.episodes.targets(
+            episode_slot, where=kept & _is_latest(is_first, step_count)
+        ),
         tags=tag_of(episode_slot, terminal, steps.truncated),
         episodes=EpisodeRecord(cursor.serial + step_count.astype(jnp.uint32), length),
     )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._src.base.bits import as_bits, is_key
-from jaxreplay._src.base.compiler import largest_of_each, vectorized
+from jaxreplay._src.base.compiler import ONE_PASS_WIDTH, largest_of_each, vectorized
 from jaxreplay._src.base.pytrees import PyTree, at_least_float32
 
 
@@ -58,6 +58,8 @@ def _identical(a: Array, b: Array) -> Array:
     if is_key(a.dtype) or as_bits(a).dtype not in (jnp.uint8, jnp.uint16, jnp.uint32, jnp.uint64):
         return (a == b).all(-1)
     differences = vectorized(as_bits(a) ^ as_bits(b))
+    if differences.shape[-1] <= ONE_PASS_WIDTH:
+        return differences.max(-1, initial=0) == 0
     return lax.max(*largest_of_each(differences, differences)) == 0
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._src.base.compiler import computed_once, true_after, vectorized
-from jaxreplay._src.base.gather import entry_of, put, take
+from jaxreplay._src.base.gather import dropped_unless, entry_of, put, take
 from jaxreplay._src.base.pytrees import Replaceable, record, static
 
 # The children of a node fill one cache line.
@@ -58,15 +58,15 @@ class SumTree(Replaceable):
         """Sets masses. If a slot `repeats` with different ones, the largest wins."""
         where &= true_after(self.levels[-1])
         node, mass, where = jnp.broadcast_arrays(self.node(env, slot), mass, where)
-        node, mass, where = computed_once((node.ravel(), mass.ravel(), where.ravel()))
-        leaves = put(self.levels[0], [node], jnp.zeros_like(mass) if repeats else mass, where=where)
-        levels = [
-            put(leaves, [node], mass, where=where, scatter=lax.scatter_max) if repeats else leaves
-        ]
+        node, mass, where = node.ravel(), mass.ravel(), where.ravel()
+        node, mass, target = computed_once((node, mass, dropped_unless(where, node)))
+        leaves = put(self.levels[0], [target], jnp.zeros_like(mass) if repeats else mass)
+        levels = [put(leaves, [target], mass, lax.scatter_max) if repeats else leaves]
         for level in self.levels[1:]:
-            node = node // FAN_OUT
+            # A dropped target stays out of bounds, since the level shrinks as much as it does.
+            node, target = node // FAN_OUT, target // FAN_OUT
             children = self.counted(children_of(levels[-1], node))
-            levels.append(put(level, [node], sum_children(children), where=where))
+            levels.append(put(level, [target], sum_children(children)))
         return self.replace(levels=tuple(levels))
 
 

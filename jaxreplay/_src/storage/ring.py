@@ -1,5 +1,6 @@
 """A fixed number of slots for each env, each holding one pytree."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array, lax
 from jaxreplay._src.base.compiler import VECTORIZED_WIDTHS, computed_once, vectorized
 from jaxreplay._src.base.gather import (
     CACHE_LINE_BYTES,
+    dropped_unless,
     entry_of,
     prepared_index,
     put,
@@ -121,31 +123,36 @@ class Ring(Replaceable):
         column = column.at[..., 0].set(self.packing.pack_first(leaf))
         return self.replace(columns=(column, *others))
 
-    def write(self, slot: Array, items: PyTree, *, where: Array) -> Ring:
-        """Writes `items[..., env]` to `slot[..., env]`. The slots written must be distinct."""
+    def targets(self, slot: Array, *, where: Array) -> Array:
+        """The entries at `slot[..., env]`, for a `write` that happens only `where` set."""
         env = lax.broadcasted_iota(jnp.int32, slot.shape, slot.ndim - 1)
-        packed = self.packing.pack(items, slot.size)
+        return dropped_unless(where, self._flattened(env, slot)[1][0] if self.columns else 0)
 
-        def written(columns: _Arrays, index: _Arrays) -> _Arrays:
-            return tuple(
-                put(column, index, new, where=where).reshape(old.shape)
-                for column, new, old in zip(columns, packed, self.columns, strict=True)
-            )
+    def write(self, targets: Array, items: PyTree) -> Ring:
+        """Writes `items[..., env]` to their `targets`, which must be distinct."""
 
-        return self.replace(columns=self._access(env, slot, written))
+        def flat(column: Array, new: Array) -> Array:
+            return put(lax.collapse(column, 0, -1), [targets], new).reshape(column.shape)
 
-    def write_all(self, *writes: tuple[Array, PyTree, Array]) -> Ring:
-        """`write` for each `(slot, items, where)`."""
+        def as_stored(column: Array, new: Array) -> Array:
+            return put(column, jnp.divmod(targets, column.shape[1]), new)
+
+        def written(column: Array, new: Array) -> Array:
+            if not self.time_major:
+                return put(column, [targets], new)
+            return lax.platform_dependent(column, new, cpu=flat, default=as_stored)
+
+        packed = self.packing.pack(items, targets.size)
+        return self.replace(columns=tuple(map(written, self.columns, packed)))
+
+    def write_all(self, *writes: tuple[Array, PyTree]) -> Ring:
+        """`write` for each `(targets, items)`."""
 
         def apart() -> Ring:
-            ring = self
-            for slot, items, where in writes:
-                ring = ring.write(slot, items, where=where)
-            return ring
+            return functools.reduce(lambda ring, write: ring.write(*write), writes, self)
 
         def together() -> Ring:
-            slot, items, where = jax.tree.map(lambda *parts: jnp.concatenate(parts), *writes)
-            return self.write(slot, items, where=where)
+            return self.write(*jax.tree.map(lambda *parts: jnp.concatenate(parts), *writes))
 
         # Joining saves a GPU a launch, and costs a CPU a copy. `put` copies a lone item anyway.
         is_lone = writes[0][0].size == 1
@@ -160,7 +167,8 @@ class Ring(Replaceable):
             if values is not None:
                 i, start, _ = self.packing.spans[number]
                 words = self.packing.pack_leaf(number, values, len(slot))
-                columns[i] = put(columns[i], (*self._index(env, slot), start), words, where=where)
+                entry, *rest = self._index(env, slot)
+                columns[i] = put(columns[i], (dropped_unless(where, entry), *rest, start), words)
         return self.replace(columns=tuple(columns))
 
     @property
