@@ -54,6 +54,15 @@ def sample_then_add(state, step):
     return jrp.end_episode(jrp.add(state, step), step.reward > 0), read(state, KEY)
 
 
+def sample_inside_then_add(state, step):
+    return jrp.add(state, step), jrp.sample(state, KEY, 4, jrp.Sequences(4, "inside"))
+
+
+def sample_add_update(state, step):
+    batch = read(state, KEY)
+    return jrp.update_priorities(jrp.add(state, step), batch.index, batch.reward), batch
+
+
 def add_sample_update(state, step):
     state = jrp.add(state, step)
     batch = read(state, KEY)
@@ -127,12 +136,20 @@ def test_a_vmapped_scan_copies_no_storage(body, envs):
     assert_in_place(scan, with_axes(state, 2), steps_like(state, 2, 5))
 
 
-def test_sampling_before_an_unrelated_add_copies_no_storage():
+@pytest.mark.parametrize(
+    ("body", "settings"),
+    [
+        (sample_then_add, {}),
+        pytest.param(sample_inside_then_add, {}, marks=pytest.mark.slow),
+        pytest.param(sample_add_update, PRIORITY, marks=pytest.mark.slow),
+    ],
+)
+def test_sampling_before_an_unrelated_add_copies_no_storage(body, settings):
     # By default, older XLA copies any array that is read and then written independently.
     options = {"xla_cpu_copy_insertion_use_region_analysis": True}
-    state = abstract_state(8)
+    state = abstract_state(8, **settings)
     assert_in_place(
-        functools.partial(lax.scan, sample_then_add),
+        functools.partial(lax.scan, body),
         state,
         steps_like(state, 5),
         **options if jax.__version_info__ < (0, 12) else {},
@@ -187,3 +204,18 @@ def test_the_test_that_vectorizes_a_read_stays_in_the_reads_kernel():
     text = jax.jit(draws).lower(state, jax.random.split(KEY)).compile().as_text()
     (kernel,) = (part for part in text.split("\n\n") if re.search(r",29\]\S* multiply\(", part))
     assert " gather(" in kernel
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="needs XLA's small calls")
+@pytest.mark.parametrize("obs", [jnp.zeros(17), jnp.zeros(376), jnp.zeros((84, 84), jnp.uint8)])
+def test_a_small_add_is_planned_in_one_kernel_on_a_cpu_alone(obs):
+    example = jrp.Step(obs, 0, 0.0, obs, False, False)
+    state = jax.eval_shape(lambda: jrp.init(example, 10**4, num_envs=64))
+    traced = jax.jit(jrp.add).trace(state, steps_like(state))
+    cpu, gpu = (traced.lower(lowering_platforms=(name,)) for name in ("cpu", "cuda"))
+    assert "xla_cpu_small_call" not in gpu.as_text()
+    if jax.default_backend() == "cpu":
+        text = cpu.compile().as_text()
+        assert len(re.findall(r" call\(.*xla_cpu_small_call", text)) == 1
+        # XLA splits the kernel again if it holds a call to YNNPACK.
+        assert "__ynn_fusion" not in text

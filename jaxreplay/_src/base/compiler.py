@@ -28,10 +28,10 @@ def in_one_kernel[T](function: Callable[[], T], rows: int) -> T:
     """`function()`. If it works on few `rows`, a CPU runs all its small kernels as one.
 
     XLA would otherwise start each by itself and spread them over threads, which takes longer than
-    their work. It marks its own small loops in the same way, and ignores the mark where it must.
-    `function` must write to no storage, which XLA would copy for it if anything else reads it.
+    their work. The mark is the one that XLA gives its own small loops, and it changes no result.
+    `function` may only read the storage: for a write in there, XLA can copy all of it.
     """
-    # Older versions fail to compile some marked operations.
+    # Older versions of JAX fail to compile some marked operations.
     if rows > _FEW_ROWS or jax.__version_info__ < (0, 12, 2):
         return function()
     traced_once = jax.jit(function)
@@ -95,7 +95,7 @@ def vectorized(rows: Array) -> Array:
     help get no test.
     """
     helps = rows.shape[-1] in VECTORIZED_WIDTHS and rows.dtype in _VECTORIZED_DTYPES
-    # There LLVM unrolls nothing, so it needs no test, and could not drop one.
+    # Within `in_one_kernel`, LLVM unrolls no loop. It needs no test there, and could not drop one.
     return _with_test(rows) if helps and not _in_one_kernel.get() else rows
 
 

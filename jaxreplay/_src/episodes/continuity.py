@@ -60,6 +60,7 @@ def _identical(a: Array, b: Array) -> Array:
     differences = vectorized(as_bits(a) ^ as_bits(b))
     if differences.shape[-1] <= ONE_PASS_WIDTH:
         return differences.max(-1, initial=0) == 0
+    # XLA takes one pass only if there are two arrays to reduce.
     return lax.max(*largest_of_each(differences, differences)) == 0
 
 

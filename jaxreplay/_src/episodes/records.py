@@ -89,6 +89,9 @@ class Cursor(Replaceable):
     def of(self, env: Array) -> Cursor:
         return jax.tree.map(lambda values: take(values, env), self)
 
+    def with_time_axis(self) -> Cursor:
+        return jax.tree.map(lambda values: values[None], self)
+
     def era_of(self, serial: Array) -> Array:
         """The era of the latest step to have had this serial number."""
         return self.era - (serial > self.serial).astype(jnp.uint32)

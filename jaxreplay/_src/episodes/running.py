@@ -1,4 +1,4 @@
-"""Running totals over the time axis of a block of steps."""
+"""Totals over the time axis of a block of steps."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay._src.base.compiler import summed
+
 _CUMULATIVE: dict[Any, Any] = {
     jnp.add: lax.cumsum,
     jnp.maximum: lax.cummax,
     jnp.minimum: lax.cummin,
 }
+
+
+def counted(flags: Array) -> Array:
+    return summed(flags.astype(jnp.int32))
 
 
 def running(

@@ -124,7 +124,7 @@ class Ring(Replaceable):
         return self.replace(columns=(column, *others))
 
     def targets(self, slot: Array, *, where: Array) -> Array:
-        """The entries at `slot[..., env]`, for a `write` that happens only `where` set."""
+        """The entries at `slot[..., env]`, for `write`, which skips those not `where`."""
         env = lax.broadcasted_iota(jnp.int32, slot.shape, slot.ndim - 1)
         return dropped_unless(where, self._flattened(env, slot)[1][0] if self.columns else 0)
 
@@ -142,8 +142,8 @@ class Ring(Replaceable):
                 return put(column, [targets], new)
             return lax.platform_dependent(column, new, cpu=flat, default=as_stored)
 
-        packed = self.packing.pack(items, targets.size)
-        return self.replace(columns=tuple(map(written, self.columns, packed)))
+        pairs = zip(self.columns, self.packing.pack(items, targets.size), strict=True)
+        return self.replace(columns=tuple(written(*pair) for pair in pairs))
 
     def write_all(self, *writes: tuple[Array, PyTree]) -> Ring:
         """`write` for each `(targets, items)`."""
