@@ -71,9 +71,13 @@ def summed(values: Array) -> Array:
 
 
 def largest_of_each(a: Array, b: Array) -> tuple[Array, Array]:
-    """The largest value along the last axis of each, or 0, in one pass however long it is."""
+    """The largest value along the last axis of each, or 0. A CPU takes one pass for both."""
     zeros = jnp.zeros((), a.dtype), jnp.zeros((), b.dtype)
-    return lax.reduce((a, b), zeros, functools.partial(jax.tree.map, lax.max), [a.ndim - 1])
+    larger = functools.partial(jax.tree.map, lax.max)
+    return lax.platform_dependent(
+        cpu=lambda: lax.reduce((a, b), zeros, larger, [a.ndim - 1]),
+        default=lambda: (a.max(-1, initial=0), b.max(-1, initial=0)),
+    )
 
 
 def true_after(values: Array) -> Array:
