@@ -21,6 +21,7 @@ ONE_PASS_WIDTH = 32
 # With more rows than this, starting a kernel costs little beside running it.
 _FEW_ROWS = 512
 
+# `jit` does not trace anew when this changes, which can cost speed but changes no result.
 _in_one_kernel = contextvars.ContextVar("in_one_kernel", default=False)
 
 
@@ -31,7 +32,7 @@ def in_one_kernel[T](function: Callable[[], T], rows: int) -> T:
     their work. The mark is the one that XLA gives its own small loops, and it changes no result.
     `function` may only read the storage: for a write in there, XLA can copy all of it.
     """
-    # Older versions of JAX fail to compile some marked operations.
+    # JAX 0.11: it fails to compile some marked operations.
     if rows > _FEW_ROWS or jax.__version_info__ < (0, 12, 2):
         return function()
     traced_once = jax.jit(function)
@@ -71,7 +72,11 @@ def summed(values: Array) -> Array:
 
 
 def largest_of_each(a: Array, b: Array) -> tuple[Array, Array]:
-    """The largest value along the last axis of each, or 0. A CPU takes one pass for both."""
+    """The largest value along the last axis of each, and at least 0.
+
+    On a CPU, XLA reduces two arrays in one kernel. For a lone one it may take several passes, or
+    call a library, which `in_one_kernel` cannot hold.
+    """
     zeros = jnp.zeros((), a.dtype), jnp.zeros((), b.dtype)
     larger = functools.partial(jax.tree.map, lax.max)
     return lax.platform_dependent(

@@ -1,4 +1,4 @@
-"""Works out where a block of steps goes. All arrays here lead with `[time, envs]`."""
+"""Works out where a block of steps goes. Its arrays lead with `[time, envs]`."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ _LENGTH_PERIOD = 2**11 * 3**3 * 5**3 * 7 * 11
 
 
 class Plan(NamedTuple):
-    """All that a block of steps changes, but for its own values."""
+    """The new cursor, the entry of each ring that each step writes to, and what to note there."""
 
     cursor: Cursor
     step_targets: Array

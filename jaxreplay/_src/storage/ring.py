@@ -129,7 +129,7 @@ class Ring(Replaceable):
         return dropped_unless(where, self._flattened(env, slot)[1][0] if self.columns else 0)
 
     def write(self, targets: Array, items: PyTree) -> Ring:
-        """Writes `items[..., env]` to their `targets`, which must be distinct."""
+        """Writes `items[..., env]` to their `targets`, which must be distinct unless skipped."""
 
         def flat(column: Array, new: Array) -> Array:
             return put(lax.collapse(column, 0, -1), [targets], new).reshape(column.shape)
