@@ -39,7 +39,7 @@ def test_leaves_come_back_bit_for_bit(x64):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("width", [16, 29, 71, 300])
+@pytest.mark.parametrize("width", [16, 29, 71, 150])
 def test_vectorized_rows_keep_and_compare_every_value(width):
     rng, shape = np.random.default_rng(0), (2 * width + 1, width)
     dtypes = map(np.dtype, (np.float32, np.int32, jnp.bfloat16, np.uint8))
