@@ -18,7 +18,7 @@ from jaxreplay._src.base.gather import (
     take_part,
 )
 from jaxreplay._src.base.pytrees import PyTree, Replaceable, record, static
-from jaxreplay._src.storage.packing import Packing, Span
+from jaxreplay._src.storage.packing import Packing
 
 # Reads want an env's steps side by side. From this many envs on, it pays more that one add
 # touches few memory pages.
@@ -97,7 +97,7 @@ class Ring(Replaceable):
         def leaf_by_leaf() -> PyTree:
             columns, index = self._flattened(env, slot)
             ready = [
-                prepared_index(column, *index, prefetch=prefetch and not self._is_one_vector(i))
+                prepared_index(column, *index, prefetch=prefetch and not self._is_vectorized(i))
                 for i, column in enumerate(columns)
             ]
             words = []
@@ -182,10 +182,10 @@ class Ring(Replaceable):
         is_narrow = column.shape[-1] * column.dtype.itemsize <= CACHE_LINE_BYTES
         return is_narrow and self.batch_rows >= _MANY_ROWS
 
-    def _is_one_vector(self, number: int) -> bool:
-        """Whether one vectorized leaf fills a column. Its loop is short enough with no prefetch."""
-        width = self.columns[number].shape[-1]
-        return width in VECTORIZED_WIDTHS and Span(number, 0, width) in self.packing.spans
+    def _is_vectorized(self, number: int) -> bool:
+        """Whether a column has a vectorized leaf, whose loop is short enough with no prefetch."""
+        sizes = [span.size for span in self.packing.spans if span.column == number]
+        return max(sizes) in VECTORIZED_WIDTHS and sum(sizes) in VECTORIZED_WIDTHS
 
     def _shape(self, envs: int) -> tuple[int, ...]:
         return (self.slots, envs) if self.time_major else (envs * self._stride,)
