@@ -32,7 +32,7 @@ def in_one_kernel[T](function: Callable[[], T], rows: int) -> T:
     their work. The mark is the one that XLA gives its own small loops, and it changes no result.
     `function` may only read the storage: for a write in there, XLA can copy all of it.
     """
-    # JAX 0.11: it fails to compile some marked operations.
+    # JAX 0.11: it fails to compile some marked operations. 0.12.2 is the first known to work.
     if rows > _FEW_ROWS or jax.__version_info__ < (0, 12, 2):
         return function()
     traced_once = jax.jit(function)

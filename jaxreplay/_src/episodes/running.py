@@ -16,6 +16,7 @@ _CUMULATIVE: dict[Any, Any] = {
 
 
 def counted(flags: Array) -> Array:
+    """How many of each env's `flags` are set."""
     return summed(flags.astype(jnp.int32))
 
 
