@@ -13,6 +13,7 @@ from jaxreplay._src.base.pytrees import is_concrete
 # Each kind can express the ones before it.
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(len(_KINDS))
+_HOST_TYPES = frozenset({np.ndarray, bool, int, float, *np.sctypeDict.values()})
 _EVERYDAY_DTYPES: frozenset[Any] = frozenset(map(np.dtype, (bool, np.int32, np.float32)))
 
 
@@ -68,7 +69,10 @@ def cast(name: str, array: Any, dtype: Any, mask: Any = None, *, any_number: boo
         # NumPy makes float64 unasked, but rounding to 16 bits is a choice to make explicitly.
         may_round = _FLOAT <= source <= target and (weak or wide)
         if _is_known(array):
-            return _cast_values(name, np.asarray(array), dtype, mask, may_round=may_round)
+            values = np.asarray(array)
+            if (quick := cast_quickly(values, dtype, any_number=any_number)) is not None:
+                return quick
+            return _cast_values(name, values, dtype, mask, may_round=may_round)
         fits = may_round or (weak and wide) or np.can_cast(array.dtype, dtype)
         if fits or (any_number and source != target):
             return array.astype(dtype)
@@ -76,6 +80,39 @@ def cast(name: str, array: Any, dtype: Any, mask: Any = None, *, any_number: boo
         f"{name} is stored as {dtype}, which cannot hold every {array.dtype}. Convert it with "
         f".astype if nothing is lost, or make the buffer with {array.dtype} in that leaf."
     )
+
+
+def cast_quickly(value: Any, dtype: Any, *, any_number: bool = False) -> np.ndarray | None:
+    """`cast` for what envs give at every step, such as float64 arrays and Python numbers.
+
+    It gives None if in any doubt, and its result may share its memory with `value`.
+    """
+    if type(value) not in _HOST_TYPES:
+        return None
+    array = np.asarray(value)
+    if array.dtype == dtype:
+        return array
+    may_round = _everyday_cast(array.dtype, dtype, any_number)
+    return None if may_round is None else _converted(array, dtype, may_round)
+
+
+@functools.cache
+def _everyday_cast(source: Any, target: Any, any_number: bool) -> bool | None:
+    """Whether the cast may round, or None if it is not one that envs' numbers need."""
+    if source.kind not in "bif" or target not in _EVERYDAY_DTYPES:
+        return None
+    is_allowed = _kind(source) <= _kind(target) or (any_number and _kind(target) == _BOOL)
+    return _kind(source) == _kind(target) == _FLOAT if is_allowed else None
+
+
+@np.errstate(over="raise", invalid="raise")
+def _converted(array: np.ndarray, dtype: Any, may_round: bool) -> np.ndarray | None:
+    try:
+        converted = array.astype(dtype)
+        kept = may_round or converted.astype(array.dtype).tobytes() == array.tobytes()
+    except FloatingPointError:
+        return None
+    return converted if kept else None
 
 
 def _is_known(array: Any) -> bool:
@@ -93,8 +130,6 @@ def _kind(dtype: Any) -> int:
 
 
 def _cast_values(name: str, values: np.ndarray, dtype: Any, mask: Any, *, may_round: bool) -> Any:
-    if (converted := _cast_quickly(values, dtype, may_round)) is not None:
-        return converted
     with np.errstate(over="ignore", invalid="ignore"):
         converted = values.astype(dtype)
         if may_round:
@@ -111,16 +146,3 @@ def _cast_values(name: str, values: np.ndarray, dtype: Any, mask: Any, *, may_ro
         remedy = "Use 0 or 1." if dtype == np.bool_ else widen
         raise ValueError(f"{name} is stored as {dtype}, which cannot hold {lost[0]}. {remedy}")
     return converted
-
-
-def _cast_quickly(values: np.ndarray, dtype: Any, may_round: bool) -> np.ndarray | None:
-    """For what envs give at every step, such as float64 and int64. None if in any doubt."""
-    if values.dtype.kind not in "bif" or dtype not in _EVERYDAY_DTYPES:
-        return None
-    try:
-        with np.errstate(over="raise", invalid="raise"):
-            converted = values.astype(dtype)
-            kept = may_round or converted.astype(values.dtype).tobytes() == values.tobytes()
-    except FloatingPointError:
-        return None
-    return converted if kept else None

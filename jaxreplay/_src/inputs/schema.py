@@ -11,7 +11,7 @@ from jax.tree_util import keystr, tree_leaves_with_path
 
 from jaxreplay._src.base.arguments import check_type, positive_int
 from jaxreplay._src.base.pytrees import PyTree, store
-from jaxreplay._src.inputs.casting import as_array, cast, is_real
+from jaxreplay._src.inputs.casting import as_array, cast, cast_quickly, is_real
 from jaxreplay._src.inputs.step import Step
 
 _STEP_REMEDY = "Build it with jaxreplay.Step(obs, action, reward, next_obs, terminated, truncated)."
@@ -108,13 +108,13 @@ class Schema:
             raise ValueError(self._structure_message(name, steps)) from None
         axes = {"time": self._time(name, values), **self.axes} if timed else self.axes
         mask = conform_mask(mask, axes)
-        for i, value in enumerate(values):
-            fits = type(value) is np.ndarray and (value.shape, value.dtype) == self._step_leaves[i]
-            if fits and not timed:
-                values[i] = value.copy() if copy else value
+        for i, (shape, dtype) in enumerate(self._step_leaves):
+            array = None if timed else cast_quickly(values[i], dtype)
+            if array is not None and array.shape == shape:
+                values[i] = array.copy() if copy else array
                 continue
             path, leaf = self._paths[i], self.leaves[i]
-            array = _with_shape(name + path, value, axes, leaf.shape)
+            array = _with_shape(name + path, values[i], axes, leaf.shape)
             any_number = path[1:] in _NUMERIC_FIELDS and not self.holds_items
             values[i] = cast(name + path, array, leaf.dtype, mask, any_number=any_number)
         return values, mask

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from jaxreplay._src.base.pytrees import PyTree
-from jaxreplay._src.inputs.casting import as_array, cast
+from jaxreplay._src.inputs.casting import as_array, cast, cast_quickly
 
 
 class Leaf(NamedTuple):
@@ -29,14 +29,14 @@ class Leaf(NamedTuple):
         """
         name, shape, dtype, keys, frame_axis = self
         try:
-            array = functools.reduce(operator.getitem, keys, value) if keys else value
+            part = functools.reduce(operator.getitem, keys, value) if keys else value
         except LookupError, TypeError:
             raise ValueError(
                 f"{name} is missing from {value!r:.80}. Values must match the env's spaces."
             ) from None
-        if type(array) is not np.ndarray or array.dtype != dtype:
+        if (array := cast_quickly(part, dtype)) is None:
             is_flag = dtype == np.bool_
-            array = np.asarray(cast(name, as_array(name, array), dtype, any_number=is_flag))
+            array = np.asarray(cast(name, as_array(name, part), dtype, any_number=is_flag))
         if array.shape != axes + shape:
             raise ValueError(self._shape_message(array.shape, axes))
         return np.moveaxis(array, len(axes) + frame_axis, len(axes)) if frame_axis else array
