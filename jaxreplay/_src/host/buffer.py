@@ -1,11 +1,10 @@
 """The pure functions, behind methods that suit a loop in Python."""
 
 import contextlib
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypedDict, Unpack, overload
+from typing import Any, NamedTuple, Self, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -674,17 +673,15 @@ def _draw_one(state: State, keys: Any, request: Request, key: Array | None) -> t
     return state, draw_batch(state, keys(()) if key is None else key, request)
 
 
-@dataclasses.dataclass(frozen=True)
-class _DrawSeveral:
-    count: int
+class _DrawSeveral(NamedTuple):
+    ahead: int
 
     def __call__(self, state: State, keys: Any, request: Request) -> tuple[State, list[Any]]:
-        stack = jax.vmap(lambda key: draw_batch(state, key, request))(keys((self.count,)))
-        return state, [jax.tree.map(operator.itemgetter(i), stack) for i in range(self.count)]
+        stack = jax.vmap(lambda key: draw_batch(state, key, request))(keys((self.ahead,)))
+        return state, [jax.tree.map(operator.itemgetter(i), stack) for i in range(self.ahead)]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Apply:
+class _Apply(NamedTuple):
     function: Callable[..., Any]
 
     def __call__(self, state: State, keys: Any, *arguments: Any) -> tuple[State, Any]:

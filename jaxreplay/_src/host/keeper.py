@@ -15,9 +15,11 @@ from jax import Array
 from jaxreplay._src.base.devices import brought_to
 from jaxreplay._src.base.pytrees import is_concrete
 from jaxreplay._src.episodes.state import State
+from jaxreplay._src.host.aligned import Reel
 from jaxreplay._src.host.header import header_of, without_floats
 from jaxreplay._src.host.lock import Lock
 from jaxreplay._src.host.program import (
+    MAX_PROGRAMS,
     ONLY_WRITES,
     Call,
     Function,
@@ -33,7 +35,6 @@ from jaxreplay._src.host.tape import Format, Tape
 _HOST_TAPE_BYTES, _ACCELERATOR_TAPE_BYTES = 2**19, 2**15
 # Each format is compiled into every call. Past this many, they take turns in the last place.
 _MAX_FORMATS = 6
-_MAX_PROGRAMS = 256
 
 _keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
 
@@ -52,7 +53,7 @@ class Keeper:
             self._key = jax.random.key_data(jax.random.key(seed, impl="threefry2x32")).tolist()
         self.keys_used = self.writes = 0
         self.is_closed = False
-        self._tape = Tape((), 0)
+        self._tape, self._reel = Tape((), 0), Reel()
         self._programs: dict[Any, Program] = {}
         self._outline = Outline.of(state)
         self.abstract = self._outline.abstract
@@ -173,7 +174,7 @@ class Keeper:
         while True:
             arrays, layout, writes = self._arrays, self._tape, self.writes
             header = header_of(self._key, self.keys_used, floats)
-            tape, count = layout.record(header, self._records)
+            tape, count = layout.record(self._reel, header, self._records)
             if count < len(self._records) and call is not ONLY_WRITES:
                 self._call(ONLY_WRITES)
                 continue
@@ -219,7 +220,7 @@ class Keeper:
             return program
         # A handler that used the buffer now would trace a function from within its own trace.
         with HeldSignals(but_ctrl_c=True):
-            if len(self._programs) == _MAX_PROGRAMS:
+            if len(self._programs) == MAX_PROGRAMS:
                 self._programs.clear()
             plan = Plan(call, layout, self._outline)
             program = program_for(plan, self._device, self._arrays, tape, leaves)

@@ -19,9 +19,10 @@ from jax import Array, lax
 
 from jaxreplay._src.episodes.state import State
 from jaxreplay._src.functions.in_place import Write, write
-from jaxreplay._src.host.aligned import aligned_bytes
+from jaxreplay._src.host.aligned import Reel
 
 _WORD = 4  # In bytes. Every array of a record starts at a multiple of it.
+_END = bytes(_WORD)
 _numbers = itertools.count(1)
 
 _Carry = tuple[State, Array]
@@ -128,23 +129,15 @@ class Tape:
         narrow = sum(field.nbytes for field in fields if field.dtype.itemsize == 1)
         return np.uint8 if 2 * narrow > sum(field.nbytes for field in fields) else np.uint32
 
-    def record(self, header: bytes, records: Sequence[bytes]) -> tuple[np.ndarray, int]:
-        """A tape of the first `records`, and how many of them fit.
-
-        Each tape is a new array, since JAX goes on reading it after the call has returned.
-        """
-        at, count = len(header), 0
-        end = at + self.room
-        tape = aligned_bytes(end + _WORD)
-        memory = tape.data
-        memory[:at] = header
+    def record(self, reel: Reel, header: bytes, records: Sequence[bytes]) -> tuple[np.ndarray, int]:
+        """A tape of the first `records`, and how many of them fit."""
+        parts, left = [header], self.room
         for record in records:
-            if at + len(record) > end:
+            if (left := left - len(record)) < 0:
                 break
-            memory[at : at + len(record)] = record
-            at, count = at + len(record), count + 1
-        memory[at : at + _WORD] = bytes(_WORD)
-        return tape.view(self._dtype), count
+            parts.append(record)
+        tape = reel.cut([*parts, _END], len(header) + self.room + _WORD, self._dtype)
+        return tape, len(parts) - 1
 
     def replay(self, tape: Array, state: State, start: int) -> State:
         """The state after all the writes on `tape`, whose first record is at byte `start`."""
