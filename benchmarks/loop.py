@@ -163,7 +163,7 @@ def recording_cell(work: Workload, device: Any, names: list[str]) -> dict[str, C
     step = functools.partial(env.step, steps[0].action)
     for _ in range(work.capacity // work.envs + 1):
         step()
-    contenders = {"jaxreplay": timed(step, env.buffer.__len__)}
+    contenders = {"jaxreplay": timed(step, lambda: jax.block_until_ready(env.state))}
     for name, buffer, their_steps in peers(work, steps, names):
         stream = fill(work, buffer, their_steps)
         contenders[name] = timed(lambda b=buffer, s=stream: b.add(next(s)), lambda: None)

@@ -85,10 +85,12 @@ def test_signals_lose_no_finished_step_and_store_no_false_one(number, times):
 
     for _ in range(9):
         loop()
+    assert len(buffer) == 9
     interrupt(loop, times, number)
     steps = read_all(buffer.snapshot())
     assert set(finished) <= set(steps.obs.tolist()) <= set(started)
     assert (np.diff(steps.obs) > 0).all()
+    assert len(buffer) == len(steps.obs)
     assert (steps.next_obs == steps.obs + 1).all()
 
 
@@ -121,6 +123,8 @@ def test_a_handler_may_use_the_buffer():
 
     def handler(*_):
         sizes.append(len(buffer))
+        with buffer.borrow() as state:
+            assert jrp.size(state) == sizes[-1]
         buffer.end_episode(False)
         signal.setitimer(signal.ITIMER_REAL, 0.003)
 

@@ -67,12 +67,14 @@ class Eligibility:
 
     def stays_at_least(self, state: State, count: float) -> bool:
         """Whether, once `count` transitions are eligible, no write can leave fewer."""
-        if self._waits or self.starts.prioritized_starts != Starts():
+        if self.lookahead is not None or self.starts.prioritized_starts != Starts():
             return False
-        if self.newest is not None and (count > 1 or self.history):
+        # How many of an env's held steps can be no start.
+        unfit = self.history + (self.starts.length - 1) * self.starts.cross
+        if self.newest is not None and (count > 1 or unfit):
             return False
         # An env's count only grows until it is full, or with early evictions at least half full.
-        least_when_full = state.capacity_per_env // (2 if state.evicts_early else 1) - self.history
+        least_when_full = state.capacity_per_env // (2 if state.evicts_early else 1) - unfit
         return least_when_full >= count or not (self.history or state.evicts_early)
 
     @property

@@ -181,7 +181,11 @@ class State[DefaultBatch = Any](Replaceable):
     @property
     def evicts_early(self) -> bool:
         """Whether short episodes can use up the room for observations before that for steps."""
-        return self.observations_per_env < 2 * self.capacity_per_env
+        return self.may_evict_early(self.capacity_per_env)
+
+    def may_evict_early(self, size: int) -> bool:
+        """Whether so many steps of one env can need more observations than it has room for."""
+        return self.observations_per_env < 2 * size
 
     @property
     def envs(self) -> int:

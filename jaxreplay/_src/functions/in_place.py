@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 from jax import lax
 
 from jaxreplay._src.base.pytrees import is_concrete
@@ -39,7 +40,10 @@ def _compiled(
         # theirs anyway, so without this it would depend on each leaf's dtype.
         return state.shards.write(update, state, *lax.stop_gradient(arguments), axis=env_axis)
 
-    return jit_on_state(donate_argnums=0 if donate else ())(on_shards)
+    # Inlined, a write back passes on the very arrays that it leaves alone. A `Buffer` sees by them
+    # that a function has added no steps.
+    inline = jax.Inline.JAX_EARLY if env_axis is None else jax.Inline.AUTO
+    return jit_on_state(donate_argnums=0 if donate else (), inline=inline)(on_shards)
 
 
 def write[StateT: State](state: StateT, checked: Write, donate: bool = False) -> StateT:

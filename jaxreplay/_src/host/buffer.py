@@ -1,10 +1,11 @@
 """The pure functions, behind methods that suit a loop in Python."""
 
 import contextlib
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self, TypedDict, Unpack, overload
+from typing import Any, Self, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Sharding
 
-from jaxreplay._src.base.arguments import Numbers, check_key, check_type, positive_int, scalar
+from jaxreplay._src.base.arguments import Numbers, check_key, check_type, positive_int
 from jaxreplay._src.base.pytrees import PyTree, is_concrete
-from jaxreplay._src.contents.export import streams_of
 from jaxreplay._src.contents.layout import check_arrays
 from jaxreplay._src.episodes.index import Index
 from jaxreplay._src.episodes.state import State
@@ -23,17 +23,13 @@ from jaxreplay._src.files.npz import Path
 from jaxreplay._src.files.saving import save
 from jaxreplay._src.functions.calls import check_state
 from jaxreplay._src.functions.create import InitOptions, init, init_items
-from jaxreplay._src.functions.read import size
 from jaxreplay._src.functions.request import (
     BatchSize,
     DrawOptions,
     Request,
-    falls_short,
     request_for,
-    shortage,
-    stays_possible,
 )
-from jaxreplay._src.functions.sample import can_sample, draw_batch
+from jaxreplay._src.functions.sample import draw_batch
 from jaxreplay._src.functions.since import NewSteps, since
 from jaxreplay._src.functions.update import extras_write, priorities_write, rewards_write
 from jaxreplay._src.host.batches import Batches
@@ -46,6 +42,7 @@ from jaxreplay._src.host.offload.store import Fill, Store, copy_of, empty
 from jaxreplay._src.host.program import Function
 from jaxreplay._src.host.signals import HeldSignals
 from jaxreplay._src.host.staging import Staging
+from jaxreplay._src.host.supply import Supply
 from jaxreplay._src.inputs.step import Step
 from jaxreplay._src.views.base import Batch, View
 from jaxreplay._src.views.items import ItemBatch
@@ -205,10 +202,7 @@ class Buffer[DefaultBatch = Any]:
         self._staging = (
             OffloadStaging(keeper, store) if store and state.offload else Staging(keeper)
         )
-        self._checkup = Checkup(keeper)
-        # Asking whether a draw is possible waits for the device. So for each kind of draw that has
-        # once been possible, this notes whether it will stay so.
-        self._lasting: dict[Any, bool] = {}
+        self._checkup, self._supply = Checkup(keeper), Supply(keeper)
 
     def _start_offloaded(
         self, fill: Fill, seed: int, batch_sharding: Any, offload: Compressed | OnDisk
@@ -225,7 +219,7 @@ class Buffer[DefaultBatch = Any]:
     def _replace_state(self, state: State) -> None:
         """For a `Recorder`, whose `state` can be assigned. The caller holds the lock."""
         keeper, store = self._keeper, self._store
-        self._lasting.clear()
+        self._supply.forget()
         if store is None or keeper.abstract.offload is None:
             keeper.replace(_with_frames(state))
         elif state.offload is keeper.abstract.offload and store.has_newest(state):
@@ -246,7 +240,7 @@ class Buffer[DefaultBatch = Any]:
         """
         with self._keeper.lock:
             self._keeper.close()
-            self._lasting.clear()
+            self._supply.forget()
             if self._store:
                 self._store.close()
 
@@ -280,8 +274,7 @@ class Buffer[DefaultBatch = Any]:
     @property
     def env_sizes(self) -> np.ndarray:
         """How many transitions each env holds."""
-        with self._keeper.reading() as state:
-            return streams_of(state).steps.reshape(tuple(state.schema.axes.values()))
+        return self._keeper.sizes().reshape(tuple(self._keeper.abstract.schema.axes.values()))
 
     def add(
         self, step: Step | PyTree, *, mask: Numbers | None = None, errors: Numbers | None = None
@@ -518,17 +511,19 @@ class Buffer[DefaultBatch = Any]:
             140
         """
         self._checkup.tick()
+        changes = self._keeper.changes
         try:
             result = self._launch(_Apply(function), *arguments, keys=1, donate=donate)
             if self._keeper.abstract.offload:
                 self._keeper.wait()  # The result may be None, which says nothing of the reads.
             return result()
         finally:
-            self._lasting.clear()
+            if self._keeper.changes != changes:
+                self._supply.forget()
 
     def __len__(self) -> int:
         """The number of transitions held, all envs together."""
-        return self._ask(size)
+        return int(self._keeper.sizes().sum())
 
     def can_sample(
         self,
@@ -547,16 +542,7 @@ class Buffer[DefaultBatch = Any]:
         Returns:
             Whether at least `minimum` transitions are eligible for `view`, and can be drawn.
         """
-        name = scalar("minimum", minimum), jax.tree.structure(view), prioritized, newest is None
-        if self._lasting.get(name):
-            return True
-        options: Any = {"prioritized": prioritized, "newest": newest}
-        if enough := self._ask(can_sample, minimum, view, **options):
-            state = self._keeper.abstract
-            self._note_possible(
-                name, request_for(state, state.shards.count, view, **options), minimum
-            )
-        return enough
+        return self._supply.reaches(minimum, view, prioritized, newest)
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[State]:
@@ -636,22 +622,8 @@ class Buffer[DefaultBatch = Any]:
         result = self._keeper.run(function, *arguments, **options)
         return lambda: confirmed(result) if confirmed else result
 
-    def _ask(self, question: Callable[..., Array], *arguments: Any, **options: Any) -> Any:
-        with self._keeper.reading() as state:
-            return question(state, *arguments, **options).item()
-
-    def _note_possible(self, name: Any, request: Request, needed: int) -> None:
-        if name not in self._lasting:
-            with self._keeper.reading() as state:
-                self._lasting[name] = stays_possible(state, request, needed)
-
     def _deliver[BatchT: Batch](self, request: Request, batches: list[BatchT]) -> list[BatchT]:
-        name = jax.tree.structure(request)
-        if not self._lasting.get(name):
-            if falls_short(request, batches[0]):
-                with self._keeper.reading() as state:
-                    raise shortage(state, request)
-            self._note_possible(name, request, request.needed)
+        self._supply.check(request, batches[0])
         if self._batch_sharding is None:
             return batches
         with jax.transfer_guard_device_to_host("allow"):
@@ -673,15 +645,17 @@ def _draw_one(state: State, keys: Any, request: Request, key: Array | None) -> t
     return state, draw_batch(state, keys(()) if key is None else key, request)
 
 
-class _DrawSeveral(NamedTuple):
-    ahead: int
+@dataclasses.dataclass(frozen=True)
+class _DrawSeveral:
+    count: int
 
     def __call__(self, state: State, keys: Any, request: Request) -> tuple[State, list[Any]]:
-        stack = jax.vmap(lambda key: draw_batch(state, key, request))(keys((self.ahead,)))
-        return state, [jax.tree.map(operator.itemgetter(i), stack) for i in range(self.ahead)]
+        stack = jax.vmap(lambda key: draw_batch(state, key, request))(keys((self.count,)))
+        return state, [jax.tree.map(operator.itemgetter(i), stack) for i in range(self.count)]
 
 
-class _Apply(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Apply:
     function: Callable[..., Any]
 
     def __call__(self, state: State, keys: Any, *arguments: Any) -> tuple[State, Any]:

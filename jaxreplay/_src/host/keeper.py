@@ -10,16 +10,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxreplay._src.base.devices import brought_to
 from jaxreplay._src.base.pytrees import is_concrete
+from jaxreplay._src.contents.export import streams_of
 from jaxreplay._src.episodes.state import State
+from jaxreplay._src.functions.calls import check_state
 from jaxreplay._src.host.aligned import Reel
 from jaxreplay._src.host.header import header_of, without_floats
 from jaxreplay._src.host.lock import Lock
 from jaxreplay._src.host.program import (
-    MAX_PROGRAMS,
     ONLY_WRITES,
     Call,
     Function,
@@ -35,6 +37,7 @@ from jaxreplay._src.host.tape import Format, Tape
 _HOST_TAPE_BYTES, _ACCELERATOR_TAPE_BYTES = 2**19, 2**15
 # Each format is compiled into every call. Past this many, they take turns in the last place.
 _MAX_FORMATS = 6
+_MAX_PROGRAMS = 256
 
 _keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
 
@@ -45,13 +48,14 @@ class Keeper:
     Attributes:
         abstract: The state with only the type of each array, which any thread may look at.
         writes: Rises with each write that is taken, so tells whether one that raised took effect.
+        changes: Rises with each call whose function may have changed which steps can be drawn.
     """
 
     def __init__(self, state: State, seed: int) -> None:
         self.lock = Lock()
         with jax.transfer_guard("allow"):
             self._key = jax.random.key_data(jax.random.key(seed, impl="threefry2x32")).tolist()
-        self.keys_used = self.writes = 0
+        self.keys_used = self.writes = self.changes = 0
         self.is_closed = False
         self._tape, self._reel = Tape((), 0), Reel()
         self._programs: dict[Any, Program] = {}
@@ -75,6 +79,8 @@ class Keeper:
             self._records: list[bytes] = []
             self._results: list[weakref.ref[Array]] = []
             self._waiting_bytes, self._is_lent = 0, False
+            # Each env's size when it was last read, plus the steps given to it since.
+            self._tally: np.ndarray | None = None
 
     def wait(self) -> None:
         """Waits for all calls so far, which run in order since each takes the last one's state."""
@@ -99,14 +105,33 @@ class Keeper:
             state, self._is_lent = self.flush(), True
             return state
 
-    def stage(self, form: Format, *records: bytes) -> None:
-        """Lets writes wait: all of them, or after an interrupt none."""
+    def sizes(self) -> np.ndarray:
+        """How many steps each env holds. Where the writes tell, this does not ask the device."""
+        with self.lock:
+            self.check_open()
+            if (tally := self._tally) is not None:
+                sizes = np.minimum(tally, self.abstract.capacity_per_env)
+                if not self.abstract.may_evict_early(sizes.max()):
+                    return sizes
+            with self.reading() as state:
+                check_state(state)
+                self._tally = streams_of(state).steps
+                return self._tally.copy()
+
+    def stage(self, form: Format, *records: bytes, added: Any = 0) -> None:
+        """Lets writes wait: all of them, or after an interrupt none.
+
+        Args:
+            added: How many steps they give each env.
+        """
         with self.lock:
             self.check_open()
             if form not in self._tape.formats:
                 self._learn(form)
             self._records += records
             self.writes += 1
+            if self._tally is not None:
+                self._tally = self._tally + added
             self._waiting_bytes += form.nbytes * len(records)
             if self._is_lent or self._waiting_bytes > self._tape.room:
                 self.flush()
@@ -192,6 +217,7 @@ class Keeper:
             raise traced_error()
         if outline:
             self._adopt(outline)
+            self._tally, self.changes = None, self.changes + 1
         self._arrays, self.keys_used = arrays, self.keys_used + keys
         del self._records[:count]
         self._waiting_bytes, self._is_lent = sum(map(len, self._records)), False
@@ -220,7 +246,7 @@ class Keeper:
             return program
         # A handler that used the buffer now would trace a function from within its own trace.
         with HeldSignals(but_ctrl_c=True):
-            if len(self._programs) == MAX_PROGRAMS:
+            if len(self._programs) == _MAX_PROGRAMS:
                 self._programs.clear()
             plan = Plan(call, layout, self._outline)
             program = program_for(plan, self._device, self._arrays, tape, leaves)

@@ -25,13 +25,12 @@ Function = Callable[..., tuple[State, Any]]
 """`function(state, keys, *arguments)`, where `keys(n)` gives the buffer's next `n` keys."""
 
 Program = Callable[..., tuple[list[Array], "Outline | None", Any]]
-"""`program(arrays, tape, arguments)` gives `(arrays, outline, result)`. The outline is None unless
-it has changed, as by `resize`."""
+"""`program(arrays, tape, arguments)` gives `(arrays, outline, result)`. The outline is None if the
+function has kept it, and has not changed which steps can be drawn."""
 
 NEVER_RAISES = "jaxreplay_never_raises"
 """The XLA metadata of a callback that is safe in a call that updates a state in place."""
 
-MAX_PROGRAMS = 256
 _MAX_UNTRIED_BYTES = 2**28
 
 _CALLBACK_WARNING = (
@@ -70,18 +69,23 @@ class Outline:
         return self.treedef.unflatten(itertools.starmap(jax.ShapeDtypeStruct, self.types))
 
 
-class Plan(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Plan:
     """What a program is compiled for. Buffers with equal plans share one."""
 
     call: Call
     layout: Tape
     outline: Outline
 
+    def __hash__(self) -> int:
+        # JAX asks in every call, and hashing all the fields would take several microseconds.
+        return hash(self.call)
+
 
 def program_for(plan: Plan, device: Any, *inputs: Any) -> Program:
     """The program that works in place, unless this call could then fail and lose the state."""
-    in_place = _jitted(plan, donated=(0, 2) if plan.call.donates else (0,))
-    traced = in_place.trace(*inputs)
+    in_place = _all_in_place if plan.call.donates else _in_place
+    traced = in_place.trace(plan, *inputs)
     _, changed, _ = traced.out_info
     # A state of another size cannot reuse the old one's memory.
     if changed and changed.abstract.capacity != plan.outline.abstract.capacity:
@@ -92,7 +96,7 @@ def program_for(plan: Plan, device: Any, *inputs: Any) -> Program:
         warnings.warn(_CALLBACK_WARNING, skip_file_prefixes=(os.path.dirname(__file__),))
         return functools.partial(_on_a_copy, plan)
     _try_memory(lowered.compile().memory_analysis(), device)
-    return in_place
+    return functools.partial(in_place, plan)
 
 
 def _program(plan: Plan, state: list[Array], tape: Array, arguments: Sequence[Any]) -> Any:
@@ -104,18 +108,24 @@ def _program(plan: Plan, state: list[Array], tape: Array, arguments: Sequence[An
     new, result = plan.call.function(guarded, keys, *plan.call.treedef.unflatten(arguments))
     new = jax.tree.map(jnp.asarray, new.replace(offload=offload))
     outline = Outline.of(new)
-    return jax.tree.leaves(new), None if outline == plan.outline else outline, result
+    is_alike = outline == plan.outline and _supply_of(new) == _supply_of(written)
+    return jax.tree.leaves(new), None if is_alike else outline, result
 
 
-@functools.lru_cache(MAX_PROGRAMS)
-def _jitted(plan: Plan, donated: tuple[int, ...]) -> Any:
-    """As a static argument, `plan` would be hashed and compared in every call."""
-    return jax.jit(functools.partial(_program, plan), donate_argnums=donated)
+def _supply_of(state: State) -> list[int]:
+    """The identities of the arrays that say which steps can be drawn."""
+    settings = state.priorities and (state.priorities.alpha, state.priorities.epsilon)
+    return list(map(id, jax.tree.leaves((state.cursor, settings))))
 
 
-def _on_a_copy(plan: Plan, *inputs: Any) -> Any:
+_in_place = jax.jit(_program, static_argnums=0, donate_argnums=1)
+_all_in_place = jax.jit(_program, static_argnums=0, donate_argnums=(1, 3))
+_copying = jax.jit(_program, static_argnums=0)
+
+
+def _on_a_copy(*arguments: Any) -> Any:
     """Waits, so that a failure shows before the new state is taken for the buffer."""
-    return jax.block_until_ready(_jitted(plan, donated=())(*inputs))
+    return jax.block_until_ready(_copying(*arguments))
 
 
 def _try_memory(use: Any, device: Any) -> None:

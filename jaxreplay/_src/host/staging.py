@@ -1,6 +1,7 @@
 """Decides how each checked write reaches the state: as a record that waits, or at once."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,13 +34,14 @@ class Staging:
             step = step.replace(obs=obs, next_obs=obs)
         step = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(axes + leaf.shape, leaf.dtype), step)
         self._step_format = Format.of(step_write(step, self._all_envs))
+        self._mask_at = len(self.schema.leaves)  # Among the leaves of a write of steps.
         self._usual_length: int | None = None
 
     def add(self, step: Any, mask: Any, errors: Any) -> None:
         if errors is not None:
             mask = self._all_envs if mask is None else mask
             checked = append_write(self._keeper.abstract, step, mask, errors, timed=False)
-            return self._append(checked, self.submit)
+            return self._append(checked, functools.partial(self.submit, adds=True))
         leaves, mask = self.schema.conform_leaves(step, mask, timed=False, copy=False)
         self.add_leaves(leaves, self._all_envs if mask is None else mask)
 
@@ -48,7 +50,7 @@ class Staging:
         check_takes_steps(self._keeper.abstract)
         form = self._step_format
         if form and (arrays := _on_host(leaves, mask)):
-            self._stage_or_run(form, arrays)
+            self._stage_or_run(form, arrays, added=arrays[self._mask_at])
         else:
             # JAX may read host arrays after the call has returned, when the caller reuses them.
             leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
@@ -78,27 +80,29 @@ class Staging:
         # A format compiles anew for each length, so only the first length gets one of its own.
         # Other blocks wait as single steps.
         self._usual_length = self._usual_length or length
+        added = arrays[self._mask_at].sum(0)
         if length == self._usual_length:
-            self._stage_or_run(form, arrays)
+            self._stage_or_run(form, arrays, added)
         elif form.nbytes > _MAX_RECORD_BYTES * length:
             self._run_copied(form, arrays)
         else:
             single = form.of_one_step()
-            self._keeper.stage(single, *map(single.pack, zip(*arrays, strict=True)))
+            self._keeper.stage(single, *map(single.pack, zip(*arrays, strict=True)), added=added)
 
     def end_episode(self, mask: Any) -> None:
         self.submit(ending_write(self._keeper.abstract, self._all_envs if mask is None else mask))
 
-    def submit(self, checked: Write) -> None:
+    def submit(self, checked: Write, *, adds: bool = False) -> None:
+        """Any write of no block. If it `adds` a step, it has a mask."""
         form = Format.of(checked)
         if form and (arrays := _on_host(jax.tree.leaves(checked.arguments))):
-            self._stage_or_run(form, arrays)
+            self._stage_or_run(form, arrays, added=arrays[self._mask_at] if adds else 0)
         else:
             self._run(checked)
 
-    def _stage_or_run(self, form: Format, arrays: Sequence[np.ndarray]) -> None:
+    def _stage_or_run(self, form: Format, arrays: Sequence[np.ndarray], added: Any) -> None:
         if form.nbytes <= _MAX_RECORD_BYTES:
-            self._keeper.stage(form, form.pack(arrays))
+            self._keeper.stage(form, form.pack(arrays), added=added)
         else:
             self._run_copied(form, arrays)
 
