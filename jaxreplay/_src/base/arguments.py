@@ -43,6 +43,8 @@ def scalar(name: str, value: Any) -> Any:
 
 def traceable_count(name: str, value: Any) -> Any:
     """An integer that may be traced, and is at least 1 if it is not."""
+    if type(value) is int and 0 < value < 2**31:
+        return value
     number = scalar(name, integers(name, value))
     return positive_int(name, int(number)) if is_concrete(number) else number
 

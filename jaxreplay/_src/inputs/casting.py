@@ -15,6 +15,7 @@ _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloa
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(len(_KINDS))
 _HOST_TYPES = frozenset({np.ndarray, bool, int, float, *np.sctypeDict.values()})
 _EVERYDAY_DTYPES: frozenset[Any] = frozenset(map(np.dtype, (bool, np.int32, np.float32)))
+_ALWAYS_FITS = 2**24  # Both int32 and float32 hold every integer up to this.
 
 
 class _Scalar(np.ndarray):
@@ -92,8 +93,11 @@ def cast_quickly(value: Any, dtype: Any, *, any_number: bool = False) -> np.ndar
     array = np.asarray(value)
     if array.dtype == dtype:
         return array
-    may_round = _everyday_cast(array.dtype, dtype, any_number)
-    return None if may_round is None else _converted(array, dtype, may_round)
+    if (may_round := _everyday_cast(array.dtype, dtype, any_number)) is None:
+        return None
+    if not (array.ndim or any_number) and -_ALWAYS_FITS < value < _ALWAYS_FITS:
+        return array.astype(dtype)
+    return _converted(array, dtype, may_round)
 
 
 @functools.cache
