@@ -34,7 +34,8 @@ def env_steps(work: Workload) -> list[jrp.Step]:
 
 
 def first_env(step: jrp.Step) -> jrp.Step:
-    return jax.tree.map(lambda leaf: leaf[0], step)
+    """The example of what a peer stores, which is float32 as in jaxreplay."""
+    return jax.tree.map(lambda x: x[0].astype(jax.dtypes.canonicalize_dtype(x.dtype)), step)
 
 
 def fill(work: Workload, buffer: HostBuffer, steps: list[jrp.Step]) -> Iterator[jrp.Step]:

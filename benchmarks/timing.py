@@ -152,8 +152,15 @@ def from_python(cycle: Callable[[int], Any], megabytes: float) -> Contender:
 
 
 def host_steps(work: Workload) -> list[jrp.Step]:
-    """`[envs]` steps in NumPy arrays, as a host env gives them. They repeat without a seam."""
-    pool = work.pool()
+    """`[envs]` steps in NumPy arrays, which repeat without a seam.
+
+    As in Gymnasium's vector envs of MuJoCo tasks, observed floats and rewards are float64.
+    """
+    obs, action, reward, next_obs = work.pool()
+    obs, reward, next_obs = jax.tree.map(
+        lambda x: x.astype(float) if x.dtype == np.float32 else x, (obs, reward, next_obs)
+    )
+    pool = obs, action, reward, next_obs
     fields = [jax.tree.map(lambda x, t=t: x[t], pool) for t in range(POOL)]
     flags = work.flags(np.arange(math.lcm(POOL, 2 * work.episode_length)))
     return [jrp.Step(*fields[t % POOL], *ends) for t, ends in enumerate(zip(*flags, strict=True))]

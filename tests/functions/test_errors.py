@@ -10,6 +10,7 @@ from helpers import KEY, ONE_STEP, filled, scalar_step, stack
 
 import jaxreplay as jrp
 from jaxreplay import goals
+from jaxreplay._src.inputs import casting
 
 OBS = {"x": np.zeros(3, np.float32), "half": np.float16(0)}
 EXAMPLE = jrp.Step(OBS, np.int32(0), 0.0, OBS, False, False)
@@ -150,3 +151,18 @@ def test_a_buffer_beyond_the_memory_is_refused_at_once():
     with pytest.raises(MemoryError, match="capacity of 100,000,000"):
         jrp.resize(jrp.init_items(np.zeros(10**6), 1), 10**8)
     assert jax.eval_shape(lambda: jrp.init(example, 10**6)).nbytes > 4e14
+
+
+@pytest.mark.parametrize("stored", ["bool", "uint8", "int32", "float16", "float32"])
+@pytest.mark.parametrize("any_number", [False, True])
+def test_the_quick_cast_gives_what_the_careful_one_does(stored, any_number, monkeypatch):
+    numbers = [True, 0, 1, -7, 2**24, 2**24 + 1, 2**31, -(2**63), 2**70, 0.1, 1e39, np.inf, np.nan]
+    values = [*numbers, *(np.array([x]) for x in numbers), np.float16(1), np.int8(-128), np.True_]
+    quick = [casting.cast_quickly(x, np.dtype(stored), any_number=any_number) for x in values]
+    monkeypatch.setattr(casting, "cast_quickly", lambda *_, **__: None)
+    assert stored == "uint8" or any(array is not None for array in quick)
+    for value, array in zip(values, quick, strict=True):
+        if array is not None:
+            given = casting.as_array("x", value)
+            careful = casting.cast("x", given, np.dtype(stored), any_number=any_number)
+            np.testing.assert_array_equal(array, careful, strict=True)

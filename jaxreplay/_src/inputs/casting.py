@@ -95,7 +95,7 @@ def cast_quickly(value: Any, dtype: Any, *, any_number: bool = False) -> np.ndar
         return array
     if (may_round := _everyday_cast(array.dtype, dtype, any_number)) is None:
         return None
-    if not (array.ndim or any_number) and -_ALWAYS_FITS < value < _ALWAYS_FITS:
+    if not (array.ndim or any_number) and abs(array.item()) < _ALWAYS_FITS:
         return array.astype(dtype)
     return _converted(array, dtype, may_round)
 

@@ -29,17 +29,22 @@ class Leaf(NamedTuple):
         """
         name, shape, dtype, keys, frame_axis = self
         try:
-            part = functools.reduce(operator.getitem, keys, value) if keys else value
+            array = functools.reduce(operator.getitem, keys, value) if keys else value
         except LookupError, TypeError:
             raise ValueError(
                 f"{name} is missing from {value!r:.80}. Values must match the env's spaces."
             ) from None
-        if (array := cast_quickly(part, dtype)) is None:
-            is_flag = dtype == np.bool_
-            array = np.asarray(cast(name, as_array(name, part), dtype, any_number=is_flag))
+        if type(array) is not np.ndarray or array.dtype != dtype:
+            array = self._cast(array)
         if array.shape != axes + shape:
             raise ValueError(self._shape_message(array.shape, axes))
         return np.moveaxis(array, len(axes) + frame_axis, len(axes)) if frame_axis else array
+
+    def _cast(self, value: Any) -> np.ndarray:
+        if (array := cast_quickly(value, self.dtype)) is None:
+            is_flag = self.dtype == np.bool_
+            array = cast(self.name, as_array(self.name, value), self.dtype, any_number=is_flag)
+        return np.asarray(array)
 
     def _shape_message(self, came: tuple[int, ...], axes: tuple[int, ...]) -> str:
         remedy = "Reshape it, or correct the env's spaces."
