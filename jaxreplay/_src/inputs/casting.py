@@ -1,5 +1,6 @@
 """Which dtype conversions happen on the way in: the harmless ones, and no others."""
 
+import contextvars
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +16,10 @@ _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloa
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(len(_KINDS))
 _HOST_TYPES = frozenset({np.ndarray, bool, int, float, *np.sctypeDict.values()})
 _EVERYDAY_DTYPES: frozenset[Any] = frozenset(map(np.dtype, (bool, np.int32, np.float32)))
-_ALWAYS_FITS = 2**24  # Both int32 and float32 hold every integer up to this.
+
+# NumPy keeps these settings in a context variable. Entering `errstate` takes longer than a cast.
+_STRICT = contextvars.Context()
+_STRICT.run(np.seterr, over="raise", invalid="raise")
 
 
 class _Scalar(np.ndarray):
@@ -95,9 +99,12 @@ def cast_quickly(value: Any, dtype: Any, *, any_number: bool = False) -> np.ndar
         return array
     if (may_round := _everyday_cast(array.dtype, dtype, any_number)) is None:
         return None
-    if not (array.ndim or any_number) and abs(array.item()) < _ALWAYS_FITS:
-        return array.astype(dtype)
-    return _converted(array, dtype, may_round)
+    try:
+        converted = _STRICT.copy().run(array.astype, dtype)
+        kept = may_round or converted.astype(array.dtype).tobytes() == array.tobytes()
+    except FloatingPointError:
+        return None
+    return converted if kept else None
 
 
 @functools.cache
@@ -107,16 +114,6 @@ def _everyday_cast(source: Any, target: Any, any_number: bool) -> bool | None:
         return None
     is_allowed = _kind(source) <= _kind(target) or (any_number and _kind(target) == _BOOL)
     return _kind(source) == _kind(target) == _FLOAT if is_allowed else None
-
-
-@np.errstate(over="raise", invalid="raise")
-def _converted(array: np.ndarray, dtype: Any, may_round: bool) -> np.ndarray | None:
-    try:
-        converted = array.astype(dtype)
-        kept = may_round or converted.astype(array.dtype).tobytes() == array.tobytes()
-    except FloatingPointError:
-        return None
-    return converted if kept else None
 
 
 def _is_known(array: Any) -> bool:
