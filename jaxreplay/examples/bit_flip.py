@@ -18,15 +18,16 @@ import jaxreplay as jrp
 from jaxreplay.examples import mlp
 from jaxreplay.examples.mlp import Network, Params
 
-ENVS = 16
+ENVS = 64
 UPDATES = 40  # after each round, which is one episode per env
 BATCH_SIZE = 128
 HIDDEN = 256
 EXPLORATION = 0.2
 GAMMA = 0.98
+TARGET_RATE = 0.2  # how far the target network moves after each round
 VIEW = jrp.Transitions(gamma=GAMMA)
 ROUNDS_PER_REPORT = 25
-REPORTS_PER_BIT = 4  # training stops after this many, solved or not
+REPORTS_PER_BIT = 2  # training stops after this many, solved or not
 TEST_EPISODES = 1024
 SOLVED = 0.97
 
@@ -108,7 +109,7 @@ def train(training: Training, key: Array, bits: int, hindsight: bool) -> Trainin
         buffer = collect(training.buffer, training.network.params, play_key, bits)
         batches = jrp.sample(buffer, sample_key, (UPDATES, BATCH_SIZE), VIEW, hindsight=new_goals)
         network, _ = jax.lax.scan(learn, training.network, batches)
-        return Training(network.move_target(0.05), buffer), None
+        return Training(network.move_target(TARGET_RATE), buffer), None
 
     return jax.lax.scan(one_round, training, jax.random.split(key, ROUNDS_PER_REPORT))[0]
 
