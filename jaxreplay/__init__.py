@@ -38,7 +38,7 @@ from jaxreplay._src.views.sequences import (
 )
 from jaxreplay._src.views.transitions import TransitionBatch, Transitions
 
-__version__ = "0.3.4"
+__version__ = "0.3.5"
 
 __all__ = [
     "Batch",

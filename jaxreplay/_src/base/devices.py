@@ -1,6 +1,7 @@
 """Keeps a state on the device that it was made on, and brings its inputs there."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -57,6 +58,11 @@ def brought_to[T](home: Sharding, inputs: T) -> T:
     # JAX gathers a sharded array through the host.
     with jax.transfer_guard_device_to_host("allow"):
         return jax.tree.map(lambda x: jax.device_put(x, home) if is_away(x) else x, inputs)
+
+
+def allowing(guard: Any) -> AbstractContextManager[Any]:
+    """`guard("allow")` for one of JAX's transfer guards. That takes long, and is seldom needed."""
+    return guard("allow") if guard.value else nullcontext()
 
 
 def is_on_devices(leaf: Any) -> bool:

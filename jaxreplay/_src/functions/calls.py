@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.base.arguments import check_type
-from jaxreplay._src.base.devices import brought_to, home_of
+from jaxreplay._src.base.devices import allowing, brought_to, home_of
 from jaxreplay._src.base.pytrees import map_rows
 from jaxreplay._src.contents.layout import check_arrays
 from jaxreplay._src.episodes.index import Index
@@ -54,7 +54,7 @@ def jit_on_state[FunctionT: Callable[..., Any]](**options: Any) -> Callable[[Fun
         def call(state: Any, *inputs: Any, **settings: Any) -> Any:
             if (home := home_of(state)) is None:
                 return compiled(state, *inputs, **settings)
-            with jax.transfer_guard_host_to_device("allow"):
+            with allowing(jax.transfer_guard_host_to_device):
                 return compiled(state, *brought_to(home, inputs), **settings)
 
         return call

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._src.base.arguments import Scalar, fraction, positive_int, traceable_count
+from jaxreplay._src.base.devices import allowing
 from jaxreplay._src.base.pytrees import record, static
 from jaxreplay._src.draws.eligibility import Eligibility
 from jaxreplay._src.episodes.state import State
@@ -129,7 +130,7 @@ def stays_possible(state: State, request: Request, needed: float) -> bool:
 
 def falls_short(request: Request, batch: Batch) -> bool:
     """Whether too few transitions were eligible. This waits for the draw."""
-    with jax.transfer_guard_device_to_host("allow"):
+    with allowing(jax.transfer_guard_device_to_host):
         valid = np.asarray(batch.valid) if batch.valid.is_fully_addressable else batch.valid
     return not (valid.any() if request.replace else valid.all())
 

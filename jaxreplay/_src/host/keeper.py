@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxreplay._src.base.devices import brought_to
+from jaxreplay._src.base.devices import allowing, brought_to
 from jaxreplay._src.base.pytrees import is_concrete
 from jaxreplay._src.contents.export import streams_of
 from jaxreplay._src.episodes.state import State
@@ -226,8 +226,7 @@ class Keeper:
         """Undoes any mesh, default device or transfer guard that the caller has set."""
         if not jax.sharding.get_abstract_mesh().empty or jax.default_device.value is not None:
             return self._at_home()
-        guard = jax.transfer_guard_host_to_device
-        return guard("allow") if guard.value else contextlib.nullcontext()
+        return allowing(jax.transfer_guard_host_to_device)
 
     @contextlib.contextmanager
     def _at_home(self) -> Iterator[None]:

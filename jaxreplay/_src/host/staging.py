@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay._src.base.devices import allowing
 from jaxreplay._src.episodes.state import State, check_takes_steps
 from jaxreplay._src.functions.in_place import Write, write
 from jaxreplay._src.functions.write import append_write, ending_write, step_write
@@ -130,7 +131,7 @@ def _on_host(leaves: Sequence[Any], *more: Any) -> list[Any] | None:
         return None
     if jax.process_count() > 1 and not all(map(_is_on_host, on_devices)):
         return None
-    with jax.transfer_guard_device_to_host("allow"):
+    with allowing(jax.transfer_guard_device_to_host):
         return list(map(np.asarray, arrays))
 
 

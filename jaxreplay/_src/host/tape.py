@@ -57,7 +57,7 @@ class Format:
     def of(checked: Write) -> Format | None:
         """None if an argument has a dtype that NumPy and JAX do not lay out alike."""
         leaves, treedef = jax.tree.flatten(checked.arguments)
-        types = tuple((np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves)
+        types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves)
         return _format(checked.update, checked.env_axis, types, treedef)
 
     def of_one_step(self) -> Format:
