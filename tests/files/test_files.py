@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import pathlib
+import pickle
 import signal
 import subprocess
 import sys
@@ -96,6 +97,18 @@ def test_every_kind_of_leaf_and_container(path, x64):
     if x64:
         with jax.enable_x64(False), pytest.raises(ValueError, match=r"float64.*jax_enable_x64"):
             jrp.load(path)
+
+
+def test_a_pickled_state_saves_the_same_file_and_one_of_bits_loads(path):
+    item = {"a": 1.5, "b": -3, "c": True, "d": 1j, "e": np.float16([0.25, 2])}
+    state = jrp.add(jrp.init_items(item, 1), item)
+    jrp.save(path, pickle.loads(pickle.dumps(state)))
+    with np.load(path) as file:
+        arrays = dict(file)
+    items = {name: x for name, x in arrays.items() if name.startswith("item/")}
+    assert [x.tolist() for x in items.values()] == [[1.5], [-3], [True], [1j], [[0.25, 2]]]
+    np.savez(path, **arrays | {name: x.view(f"u{x.itemsize}") for name, x in items.items()})
+    chex.assert_trees_all_equal(jrp.load(path), state)
 
 
 class Position(typing.NamedTuple):

@@ -153,10 +153,12 @@ def test_a_buffer_beyond_the_memory_is_refused_at_once():
     assert jax.eval_shape(lambda: jrp.init(example, 10**6)).nbytes > 4e14
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("stored", ["bool", "uint8", "int32", "float16", "float32"])
 @pytest.mark.parametrize("any_number", [False, True])
 def test_the_quick_cast_gives_what_the_careful_one_does(stored, any_number, monkeypatch):
-    numbers = [True, 0, 1, -7, 2**24, 2**24 + 1, 2**31, -(2**63), 2**70, 0.1, 1e39, np.inf, np.nan]
+    numbers = [True, 0, 1, -7, 2**24, 2**24 + 1, 2**31, 2**63 - 1, -(2**63), 2**70]
+    numbers += [0.1, 1e39, np.inf, np.nan]
     values = [*numbers, *(np.array([x]) for x in numbers), np.float16(1), np.int8(-128), np.True_]
     quick = [casting.cast_quickly(x, np.dtype(stored), any_number=any_number) for x in values]
     monkeypatch.setattr(casting, "cast_quickly", lambda *_, **__: None)

@@ -75,6 +75,17 @@ def test_a_warm_up_and_the_training_after_it_ask_the_device_only_at_first(reads)
     assert len(reads) <= 4
 
 
+def test_a_remembered_answer_does_not_hide_bad_arguments():
+    buffer = jrp.Buffer(0, 8)
+    buffer.add(7)
+    for minimum in (1, 5):
+        assert buffer.can_sample(minimum) == buffer.can_sample(minimum, newest=9) == (minimum == 1)
+        with pytest.raises(ValueError, match="newest must be at least 1"):
+            buffer.can_sample(minimum, newest=0)
+        with pytest.raises(TypeError, match="minimum must hold integers"):
+            buffer.can_sample(float(minimum))
+
+
 def test_the_sizes_given_are_the_callers_own():
     buffer = jrp.Buffer(0, 8, num_envs=2)
     for _ in range(2):

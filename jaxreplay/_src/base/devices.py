@@ -61,7 +61,7 @@ def brought_to[T](home: Sharding, inputs: T) -> T:
 
 
 def allowing(guard: Any) -> AbstractContextManager[Any]:
-    """`guard("allow")` for one of JAX's transfer guards. That takes long, and is seldom needed."""
+    """Lifts one of JAX's transfer guards if it is set. Doing so always would slow every call."""
     return guard("allow") if guard.value else nullcontext()
 
 

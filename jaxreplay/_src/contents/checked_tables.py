@@ -62,9 +62,9 @@ class CheckedTables:
         )
         self._steps = streams.steps.sum()
         for leaf in step_leaves(planned.schema):
-            self._table(leaf.name, self._steps, *leaf.stored_type)
+            self._check_leaf(leaf, self._steps)
         for leaf in observation_leaves(planned.schema):
-            self._table(leaf.name, streams.observations.sum(), *leaf.stored_type)
+            self._check_leaf(leaf, streams.observations.sum())
         _check(
             bool(planned.priorities) or "masses" not in tables,
             "it holds masses, but declares no priorities",
@@ -125,6 +125,12 @@ class CheckedTables:
             _check(_is_mass(values), "its largest mass is NaN or out of range")
         _check(np.isfinite(values) & (values >= 0), f"its {name} is negative or not finite")
         return values
+
+    def _check_leaf(self, leaf: Leaf, count: Any) -> None:
+        # Up to 0.3.4, a state that had been pickled or deep-copied saved every leaf as its bits.
+        table = self._tables.get(leaf.name)
+        has_bits = table is not None and table.dtype == leaf.bits_type[1]
+        self._table(leaf.name, count, *(leaf.bits_type if has_bits else leaf.stored_type))
 
     def _table(self, name: str, count: Any, shape: tuple[int, ...], dtype: Any) -> Table:
         table, expected = self._tables.get(name), f"{np.dtype(dtype)}{[int(count), *shape]}"

@@ -68,9 +68,18 @@ class Leaf(NamedTuple):
     @property
     def stored_type(self) -> tuple[tuple[int, ...], np.dtype]:
         """The shape and dtype of one entry of its table: its bits, if NumPy lacks its dtype."""
-        bits, dtype = jax.eval_shape(as_bits, self.type), self.type.dtype
-        is_numpys = isinstance(dtype, np.dtype) and dtype.isbuiltin == 1
-        return bits.shape, dtype if is_numpys else np.dtype(f"u{bits.dtype.itemsize}")
+        shape, bits = self.bits_type
+        # Not `dtype.isbuiltin`, which is 0 once a dtype has been pickled or copied.
+        dtype = self.type.dtype
+        is_numpys = isinstance(dtype, np.dtype) and np.dtype(dtype.type).isbuiltin == 1
+        return shape, dtype if is_numpys else bits
+
+    @property
+    def bits_type(self) -> tuple[tuple[int, ...], np.dtype]:
+        """The same as unsigned integers, or as it is if none is that wide."""
+        bits = jax.eval_shape(as_bits, self.type)
+        size = bits.dtype.itemsize
+        return bits.shape, np.dtype(f"u{size}") if size <= 8 else bits.dtype
 
 
 def step_leaves(schema: Schema) -> list[Leaf]:

@@ -70,7 +70,7 @@ class Eligibility:
         if self.lookahead is not None or self.starts.prioritized_starts != Starts():
             return False
         # How many of an env's held steps can be no start.
-        unfit = self.history + (self.starts.length - 1) * self.starts.cross
+        unfit = self.history + (self.starts.length - 1 if self.starts.cross else 0)
         if self.newest is not None and (count > 1 or unfit):
             return False
         # An env's count only grows until it is full, or with early evictions at least half full.

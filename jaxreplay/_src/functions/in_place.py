@@ -40,8 +40,8 @@ def _compiled(
         # theirs anyway, so without this it would depend on each leaf's dtype.
         return state.shards.write(update, state, *lax.stop_gradient(arguments), axis=env_axis)
 
-    # Inlined, a write back passes on the very arrays that it leaves alone. A `Buffer` sees by them
-    # that a function has added no steps.
+    # A write with no env axis goes through an index. Inlined, it passes on the very arrays that it
+    # leaves alone, by which a `Buffer` sees that a function has added no steps.
     inline = jax.Inline.JAX_EARLY if env_axis is None else jax.Inline.AUTO
     return jit_on_state(donate_argnums=0 if donate else (), inline=inline)(on_shards)
 

@@ -27,8 +27,10 @@ class Reel:
         if len(memory) < nbytes:
             memory = aligned_bytes(2 * nbytes).data
         for part in parts:
-            memory[at : (at := at + len(part))] = part
-        self._rest = memory[at + -at % _ALIGNMENT :]
+            memory[at : at + len(part)] = part
+            at += len(part)
+        padding = -at % _ALIGNMENT
+        self._rest = memory[at + padding :]
         return np.frombuffer(memory[:nbytes], dtype)
 
 

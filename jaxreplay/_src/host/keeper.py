@@ -79,8 +79,9 @@ class Keeper:
             self._records: list[bytes] = []
             self._results: list[weakref.ref[Array]] = []
             self._waiting_bytes, self._is_lent = 0, False
-            # Each env's size when it was last read, plus the steps given to it since.
-            self._tally: np.ndarray | None = None
+            # Each env's size when it was last read, and how many steps it has been given since.
+            self._sizes: np.ndarray | None = None
+            self._added: Any = 0
 
     def wait(self) -> None:
         """Waits for all calls so far, which run in order since each takes the last one's state."""
@@ -109,14 +110,15 @@ class Keeper:
         """How many steps each env holds. Where the writes tell, this does not ask the device."""
         with self.lock:
             self.check_open()
-            if (tally := self._tally) is not None:
-                sizes = np.minimum(tally, self.abstract.capacity_per_env)
-                if not self.abstract.may_evict_early(sizes.max()):
+            read, added = self._sizes, self._added
+            if read is not None:
+                sizes = np.minimum(read + added, self.abstract.capacity_per_env)
+                if not (self.abstract.may_evict_early(sizes.max()) and np.any(added)):
                     return sizes
             with self.reading() as state:
                 check_state(state)
-                self._tally = streams_of(state).steps
-                return self._tally.copy()
+                self._sizes, self._added = streams_of(state).steps, 0
+                return self._sizes.copy()
 
     def stage(self, form: Format, *records: bytes, added: Any = 0) -> None:
         """Lets writes wait: all of them, or after an interrupt none.
@@ -130,8 +132,8 @@ class Keeper:
                 self._learn(form)
             self._records += records
             self.writes += 1
-            if self._tally is not None:
-                self._tally = self._tally + added
+            if self._sizes is not None:
+                self._added = self._added + added
             self._waiting_bytes += form.nbytes * len(records)
             if self._is_lent or self._waiting_bytes > self._tape.room:
                 self.flush()
@@ -208,16 +210,16 @@ class Keeper:
                 with HeldSignals():
                     # A signal's handler may have used the buffer since the tape was made.
                     if arrays is self._arrays and layout is self._tape and writes == self.writes:
-                        new, outline, result = program(arrays, tape, leaves)
-                        self._commit(new, outline, count, keys)
+                        new, changed, result = program(arrays, tape, leaves)
+                        self._commit(new, changed, count, keys)
                         return result
 
-    def _commit(self, arrays: list[Array], outline: Outline | None, count: int, keys: int) -> None:
+    def _commit(self, arrays: list[Array], changed: Outline | None, count: int, keys: int) -> None:
         if isinstance(arrays[0], jax.core.Tracer):
             raise traced_error()
-        if outline:
-            self._adopt(outline)
-            self._tally, self.changes = None, self.changes + 1
+        if changed:
+            self._adopt(changed)
+            self._sizes, self.changes = None, self.changes + 1
         self._arrays, self.keys_used = arrays, self.keys_used + keys
         del self._records[:count]
         self._waiting_bytes, self._is_lent = sum(map(len, self._records)), False

@@ -25,8 +25,8 @@ Function = Callable[..., tuple[State, Any]]
 """`function(state, keys, *arguments)`, where `keys(n)` gives the buffer's next `n` keys."""
 
 Program = Callable[..., tuple[list[Array], "Outline | None", Any]]
-"""`program(arrays, tape, arguments)` gives `(arrays, outline, result)`. The outline is None if the
-function has kept it, and has not changed which steps can be drawn."""
+"""`program(arrays, tape, arguments)` gives `(arrays, changed, result)`. If the function may have
+changed the outline or which steps can be drawn, `changed` is the new outline, or else None."""
 
 NEVER_RAISES = "jaxreplay_never_raises"
 """The XLA metadata of a callback that is safe in a call that updates a state in place."""

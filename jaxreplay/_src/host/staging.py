@@ -35,7 +35,8 @@ class Staging:
             step = step.replace(obs=obs, next_obs=obs)
         step = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(axes + leaf.shape, leaf.dtype), step)
         self._step_format = Format.of(step_write(step, self._all_envs))
-        self._mask_at = len(self.schema.leaves)  # Among the leaves of a write of steps.
+        # The arguments of a write of steps are the steps and then their mask.
+        self._mask_at = len(self.schema.leaves)
         self._usual_length: int | None = None
 
     def add(self, step: Any, mask: Any, errors: Any) -> None:
@@ -94,7 +95,7 @@ class Staging:
         self.submit(ending_write(self._keeper.abstract, self._all_envs if mask is None else mask))
 
     def submit(self, checked: Write, *, adds: bool = False) -> None:
-        """Any write of no block. If it `adds` a step, it has a mask."""
+        """Any write but an `extend`. One that `adds` a step must come with a mask."""
         form = Format.of(checked)
         if form and (arrays := _on_host(jax.tree.leaves(checked.arguments))):
             self._stage_or_run(form, arrays, added=arrays[self._mask_at] if adds else 0)

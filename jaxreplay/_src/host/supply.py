@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxreplay._src.base.arguments import scalar
+from jaxreplay._src.base.arguments import scalar, traceable_count
 from jaxreplay._src.functions.request import (
     Request,
     falls_short,
@@ -33,10 +33,14 @@ class Supply:
 
     def reaches(self, minimum: int, view: View[Any] | None, prioritized: Any, newest: Any) -> bool:
         """`can_sample`."""
-        name = scalar("minimum", minimum), jax.tree.structure(view), prioritized, newest is None
+        if newest is not None:
+            newest = traceable_count("newest", newest)
+        # With its type, since 5.0 must raise even though it equals 5.
+        needed = type(minimum), scalar("minimum", minimum)
+        name = needed, jax.tree.structure(view), prioritized, newest is None
         if self._lasting.get(name):
             return True
-        # The first time, the function is called in any case, since it checks the arguments.
+        # Only once the function has been called, since it raises for a draw that can never be made.
         if name in self._too_early and self._keeper.sizes().sum() < minimum:
             return False
         options = {"prioritized": prioritized, "newest": newest}

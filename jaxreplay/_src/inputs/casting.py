@@ -97,23 +97,24 @@ def cast_quickly(value: Any, dtype: Any, *, any_number: bool = False) -> np.ndar
     array = np.asarray(value)
     if array.dtype == dtype:
         return array
-    if (may_round := _everyday_cast(array.dtype, dtype, any_number)) is None:
+    if not _is_everyday(array.dtype, dtype, any_number):
         return None
+    strictly = _STRICT.copy().run
     try:
-        converted = _STRICT.copy().run(array.astype, dtype)
-        kept = may_round or converted.astype(array.dtype).tobytes() == array.tobytes()
+        converted = strictly(array.astype, dtype)
+        if array.dtype.kind == dtype.kind == "f":
+            return converted
+        restored = strictly(converted.astype, array.dtype)
     except FloatingPointError:
         return None
-    return converted if kept else None
+    return converted if restored.tobytes() == array.tobytes() else None
 
 
 @functools.cache
-def _everyday_cast(source: Any, target: Any, any_number: bool) -> bool | None:
-    """Whether the cast may round, or None if it is not one that envs' numbers need."""
+def _is_everyday(source: Any, target: Any, any_number: bool) -> bool:
     if source.kind not in "bif" or target not in _EVERYDAY_DTYPES:
-        return None
-    is_allowed = _kind(source) <= _kind(target) or (any_number and _kind(target) == _BOOL)
-    return _kind(source) == _kind(target) == _FLOAT if is_allowed else None
+        return False
+    return _kind(source) <= _kind(target) or (any_number and _kind(target) == _BOOL)
 
 
 def _is_known(array: Any) -> bool:
