@@ -56,7 +56,7 @@ def brought_to[T](home: Sharding, inputs: T) -> T:
     if isinstance(home, NamedSharding):
         home = home.update(spec=PartitionSpec())
     # JAX gathers a sharded array through the host.
-    with jax.transfer_guard_device_to_host("allow"):
+    with allowing(jax.transfer_guard_device_to_host):
         return jax.tree.map(lambda x: jax.device_put(x, home) if is_away(x) else x, inputs)
 
 

@@ -14,6 +14,7 @@ from jax import Array
 from jax.sharding import Sharding
 
 from jaxreplay._src.base.arguments import Numbers, check_key, check_type, positive_int
+from jaxreplay._src.base.devices import allowing
 from jaxreplay._src.base.pytrees import PyTree, is_concrete
 from jaxreplay._src.contents.layout import check_arrays
 from jaxreplay._src.episodes.index import Index
@@ -23,12 +24,7 @@ from jaxreplay._src.files.npz import Path
 from jaxreplay._src.files.saving import save
 from jaxreplay._src.functions.calls import check_state
 from jaxreplay._src.functions.create import InitOptions, init, init_items
-from jaxreplay._src.functions.request import (
-    BatchSize,
-    DrawOptions,
-    Request,
-    request_for,
-)
+from jaxreplay._src.functions.request import BatchSize, DrawOptions, Request, request_for
 from jaxreplay._src.functions.sample import draw_batch
 from jaxreplay._src.functions.since import NewSteps, since
 from jaxreplay._src.functions.update import extras_write, priorities_write, rewards_write
@@ -626,7 +622,7 @@ class Buffer[DefaultBatch = Any]:
         self._supply.check(request, batches[0])
         if self._batch_sharding is None:
             return batches
-        with jax.transfer_guard_device_to_host("allow"):
+        with allowing(jax.transfer_guard_device_to_host):
             return jax.device_put(batches, self._batch_sharding)
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._src.base.devices import allowing
 from jaxreplay._src.base.pytrees import is_concrete
 from jaxreplay._src.episodes.continuity import continues
 from jaxreplay._src.episodes.state import check_takes_steps
@@ -103,5 +104,5 @@ def _fetched(arrays: list[Any]) -> list[np.ndarray]:
         return arrays
     if not is_concrete(arrays):
         raise traced_error()
-    with jax.transfer_guard_device_to_host("allow"):
+    with allowing(jax.transfer_guard_device_to_host):
         return list(map(np.asarray, arrays))
