@@ -226,7 +226,7 @@ def test_more_kinds_of_write_than_are_kept_stop_compiling(monkeypatch):
         size = t % 3 + 1
         index = jrp.Index(*(np.full(size, x, d) for x, d in [(0, "i"), (t + 1, "I"), (0, "I")]))
         buffer.update_extras(index, np.full(size, 10 + t))
-        assert jrp.size(buffer.snapshot()) == t + 1
+        assert len(buffer) == jrp.size(buffer.snapshot()) == t + 1
         programs.append(len(buffer._keeper._programs))
     assert programs[2] == programs[-1]
     assert read_all(buffer.snapshot(), jrp.Items()).data.tolist() == list(range(10, 16))
