@@ -59,7 +59,7 @@ def _identical(a: Array, b: Array) -> Array:
         return (a == b).all(-1)
     differences = vectorized(as_bits(a) ^ as_bits(b))
     if differences.shape[-1] <= ONE_PASS_WIDTH:
-        return differences.max(-1, initial=0) == 0
+        return lax.reduce_or(differences, [differences.ndim - 1]) == 0
     # XLA takes one pass only if there are two arrays to reduce.
     return lax.max(*largest_of_each(differences, differences)) == 0
 
