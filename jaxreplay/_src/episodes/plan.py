@@ -34,14 +34,15 @@ class Plan(NamedTuple):
 
 def plan_items(state: State, mask: Array) -> tuple[Cursor, Array]:
     """The new cursor and the targets of the items in `mask`."""
-    return _advanced(state.replace(cursor=copied_together(state.cursor)), mask)
+    return _advanced(state.replace(cursor=copied_together(state.cursor)), *_tallied(state, mask))
 
 
 def plan_steps(state: State, steps: Step, mask: Array) -> Plan:
     """Finds where episodes start among the steps in `mask`, and what follows from that."""
     time, state = len(mask), state.replace(cursor=copied_together(state.cursor))
     observations, cursor = state.observations, state.cursor.with_time_axis()
-    advanced, step_targets = _advanced(state, mask)
+    step_count, kept = _tallied(state, mask)
+    advanced, step_targets = _advanced(state, step_count, kept)
 
     terminal = is_terminal(steps)
     ends = terminal | steps.truncated
@@ -51,7 +52,6 @@ def plan_steps(state: State, steps: Step, mask: Array) -> Plan:
     is_first = mask & ~_continues(state, steps, mask, among=mask & ~after_end)
 
     # Totals within the block, up to and including each step.
-    step_count = running(jnp.add, mask.astype(jnp.int32))
     episode_count = running(jnp.add, is_first.astype(jnp.int32))
     obs_count = step_count + episode_count
     # The step count just before each step's episode began, which is negative for the open one.
@@ -63,7 +63,6 @@ def plan_steps(state: State, steps: Step, mask: Array) -> Plan:
     obs_slot = observations.behind(next_obs_slot, jnp.int32(1))
     later_obs = obs_count[-1:] - obs_count
     episode_slot = state.episodes.ahead(cursor.episode_slot, episode_count, at_most=time)
-    kept = mask & (step_count[-1:] - step_count < state.capacity_per_env)
     ended = counted(mask & ends & (step_count == step_count[-1:])) > 0
     return Plan(
         cursor=advanced.replace(
@@ -89,11 +88,17 @@ def plan_steps(state: State, steps: Step, mask: Array) -> Plan:
     )
 
 
-def _advanced(state: State, mask: Array) -> tuple[Cursor, Array]:
-    """The cursor once it has counted the steps in `mask`, and their targets."""
-    ring, cursor = state.steps, state.cursor
+def _tallied(state: State, mask: Array) -> tuple[Array, Array]:
+    """How many steps are in `mask` up to and including each, and which of them are kept."""
     count = running(jnp.add, mask.astype(jnp.int32))
-    slot = ring.ahead(cursor.step_slot[None], count, at_most=len(mask))
+    # A block can be longer than a ring. What it would overwrite of itself is never written.
+    return count, mask & (count[-1:] - count < state.capacity_per_env)
+
+
+def _advanced(state: State, count: Array, kept: Array) -> tuple[Cursor, Array]:
+    """The cursor once it has counted the steps, and the targets of those `kept`."""
+    ring, cursor = state.steps, state.cursor
+    slot = ring.ahead(cursor.step_slot[None], count, at_most=len(count))
     serial = cursor.serial + count[-1].astype(jnp.uint32)
     cursor = cursor.replace(
         serial=serial,
@@ -101,8 +106,7 @@ def _advanced(state: State, mask: Array) -> tuple[Cursor, Array]:
         size=jnp.minimum(cursor.size + count[-1], ring.slots),
         step_slot=slot[-1],
     )
-    # A block can be longer than a ring. What it would overwrite of itself is never written.
-    return cursor, ring.targets(slot, where=mask & (count[-1:] - count < ring.slots))
+    return cursor, ring.targets(slot, where=kept)
 
 
 def _continues(state: State, steps: Step, mask: Array, among: Array) -> Array:
