@@ -123,3 +123,16 @@ def test_the_migration_takes_the_sharding_of_like(tmp_path):
     )
     assert state.env_sizes.tolist() == [1, 1]
     assert state.env_sizes.sharding.is_equivalent_to(sharding, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [None, 2])
+def test_from_checkpoint_takes_prng_keys(tmp_path, shards):
+    mesh = jax.make_mesh((shards or 1,), ("data",), devices=jax.devices("cpu"))
+    sharding = shards and jax.NamedSharding(mesh, jax.P("data"))
+    like, keys = jrp.init_items(KEY, 4, num_envs=2, sharding=sharding), jax.random.split(KEY)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "1", {"buffer": jrp.add(like, keys)})
+    state = jrp.from_checkpoint(arrays_of(tmp_path / "1"), like)
+    held = jrp.get(state, jrp.locate(state, [0, 0], [0, 1])).data
+    assert jax.random.key_data(held).tolist() == jax.random.key_data(keys).tolist()

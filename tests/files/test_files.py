@@ -111,6 +111,30 @@ def test_a_pickled_state_saves_the_same_file_and_one_of_bits_loads(path):
     chex.assert_trees_all_equal(jrp.load(path), state)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
+def test_64_bits_that_are_unpickled_without_x64_raise_and_replace_no_file(path):
+    with jax.enable_x64(True):
+        state = jrp.add(jrp.init_items(0.0, 2), 0.1)
+        jrp.save(path, state)
+        pickles = pickle.dumps(state), pickle.dumps(jrp.Buffer.from_state(state))
+    halved = pickle.loads(pickles[0])
+    for call in (
+        lambda: pickle.loads(pickles[1]),
+        lambda: jrp.resize(halved, 2),
+        lambda: jrp.sample(halved, KEY, 1),
+        lambda: jrp.save(path, halved),
+    ):
+        with pytest.raises(ValueError, match=r"float64.*jax_enable_x64"):
+            call()
+    with jax.enable_x64(True):
+        with pytest.raises(ValueError, match=r"lost half.*only then load or unpickle"):
+            jrp.sample(halved, KEY, 1)
+        for state in (jrp.load(path), pickle.loads(pickles[0])):
+            assert jrp.sample(state, KEY, 1).data.tolist() == [0.1]
+        assert pickle.loads(pickles[1]).sample(1).data.tolist() == [0.1]
+
+
 class Position(typing.NamedTuple):
     x: int
 

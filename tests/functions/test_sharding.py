@@ -250,3 +250,16 @@ def test_unsharded_states_inside_the_users_own_shard_map_and_pmap(tmp_path):
 def test_errors(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("capacity", [8, 40_000], ids=["smaller", "a deeper tree"])
+def test_resize_keeps_the_priorities(capacity):
+    state = jrp.init_items(0, 100, num_envs=4, priority=AS_GIVEN, sharding=over(2))
+    items = np.arange(1, 13).reshape(3, 4)
+    state = jrp.resize(jrp.extend(state, items, errors=items), capacity)
+    state = jrp.add(state, np.full(4, 13), errors=np.full(4, 13))
+    kept = np.vstack([items, np.full(4, 13)])[-capacity // 4 :]
+    batch = jrp.get(state, jrp.locate(state, np.arange(len(kept))[:, None], np.arange(4)))
+    assert batch.data.tolist() == kept.tolist()
+    shard_totals = kept.reshape(-1, 2, 2).sum((0, 2)).repeat(2)
+    np.testing.assert_allclose(batch.probability, kept / shard_totals / 2, rtol=1e-6)

@@ -127,6 +127,14 @@ def test_items_that_numpy_cannot_hold_go_in_at_once():
     assert (drawn["key"] == KEY, drawn["nibble"], drawn["x"].tolist()) == (True, 3, [1, 1])
 
 
+def test_a_big_endian_example_is_stored_as_any_other():
+    row = np.array([1.5, 2], ">f8")
+    buffer = jrp.Buffer(row, 2)
+    buffer.add(row)
+    data = buffer.sample(()).data
+    assert (data.tolist(), data.dtype) == ([1.5, 2], np.float32)
+
+
 def test_arrays_may_be_reused_and_long_blocks_keep_their_place():
     item, buffer = np.zeros(1, np.int32), jrp.Buffer(np.zeros(1, np.int32), 2000)
     for item[0] in (1, 2):

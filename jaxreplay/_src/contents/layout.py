@@ -13,7 +13,7 @@ from jaxreplay._src.base.arguments import positive_int, scalar
 from jaxreplay._src.draws.starts import Starts
 from jaxreplay._src.episodes.records import Cursor, EpisodeRecord, StepRecord
 from jaxreplay._src.episodes.state import Offload, State
-from jaxreplay._src.inputs.schema import Schema, summary
+from jaxreplay._src.inputs.schema import X64_REMEDY, Schema, check_precision, summary
 from jaxreplay._src.priorities.updates import Priorities
 from jaxreplay._src.storage.ring import Ring
 from jaxreplay._src.storage.shards import Shards
@@ -105,7 +105,8 @@ class Layout:
 
     def abstract(self, stack: tuple[int, ...] = ()) -> State:
         """The shapes and dtypes of such a state, or of a `stack` of them."""
-        return jax.tree.map(lambda leaf: leaf.update(shape=stack + leaf.shape), _abstract(self))
+        single = _abstract(self, jax.enable_x64.value)
+        return jax.tree.map(lambda leaf: leaf.update(shape=stack + leaf.shape), single)
 
     def fingerprint(self, *rings: Ring) -> dict[str, None]:
         """The settings that the shapes of a state's arrays do not show, as the keys of a dict.
@@ -125,7 +126,8 @@ class Layout:
 
 
 @functools.lru_cache(maxsize=256)
-def _abstract(layout: Layout) -> State:
+def _abstract(layout: Layout, x64: bool) -> State:
+    """`x64` only keys the cache, since the dtypes depend on it."""
     return jax.eval_shape(layout.empty)
 
 
@@ -136,10 +138,14 @@ def checked_episode_length(value: float) -> float:
 
 
 def check_arrays(state: State) -> None:
-    """Refuses arrays that were restored into a state with other settings."""
+    """Refuses arrays that were restored into a state with other settings, JAX's included."""
+    check_precision("This state", state.schema.leaves_by_path)
     expected = jax.tree.leaves_with_path(Layout.of(state).abstract(state.stack_shape))
     for (path, like), leaf in zip(expected, jax.tree.leaves(state), strict=True):
         if (leaf.shape, leaf.dtype) != (like.shape, like.dtype):
+            is_halved = 2 * leaf.dtype.itemsize == like.dtype.itemsize >= 8
+            if leaf.shape == like.shape and is_halved:
+                raise ValueError(f"This state has lost half of its 64-bit values. {X64_REMEDY}")
             raise ValueError(
                 f"This state's arrays do not fit its settings: state{keystr(path)} is "
                 f"{summary(leaf)}, where capacity={state.capacity} and num_envs={state.num_envs} "

@@ -36,6 +36,7 @@ def resized(state: State, layout: Layout) -> State:
             next_obs_slot=jnp.full_like(old.size, observation_slots - 1),
             episode_slot=jnp.full_like(old.size, slots - 1),
         ),
+        fingerprint=layout.abstract().fingerprint,
     )
     moved = evict_overwritten(moved, at_most=slots)
     if state.priorities is None:

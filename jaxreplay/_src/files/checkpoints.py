@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxreplay._src.base.bits import is_key
 from jaxreplay._src.base.devices import created_on, placement_of
 from jaxreplay._src.base.pytrees import map_rows
 from jaxreplay._src.contents.layout import check_arrays
@@ -41,7 +42,7 @@ def from_checkpoint[StateT: State](arrays: Mapping[str, Any], like: StateT) -> S
     check_state(like, may_be_stack=True)
     remedy = "Make like with the same init call as the saved state."
     try:
-        leaves = [np.asarray(_at(arrays, path)) for path, _ in jax.tree.leaves_with_path(like)]
+        leaves = [_at(arrays, path) for path, _ in jax.tree.leaves_with_path(like)]
         fingerprint, count = set(arrays["holds"]), len(jax.tree.leaves(arrays))
     except (LookupError, TypeError) as error:
         raise ValueError(
@@ -54,7 +55,7 @@ def from_checkpoint[StateT: State](arrays: Mapping[str, Any], like: StateT) -> S
             f"The checkpoint has {count} arrays of {sorted(fingerprint)}, but like has "
             f"{len(leaves)} of {sorted(like.fingerprint)}. {remedy}"
         )
-    saved = jax.tree.unflatten(jax.tree.structure(like), leaves)
+    saved = jax.tree.unflatten(jax.tree.structure(like), map(_on_host, leaves))
     check_arrays(saved)
     state = created_on(*placement_of(like), lambda: like.shards.put(saved))
     if state.priorities and _has_stray_masses(state):
@@ -66,6 +67,11 @@ def _at(tree: Any, path: Any) -> Any:
     for key in path:
         tree = tree[key.idx if isinstance(key, jax.tree_util.SequenceKey) else key.name]
     return tree
+
+
+def _on_host(array: Any) -> Any:
+    """NumPy cannot hold PRNG keys, so those stay as they are."""
+    return array if isinstance(array, jax.Array) and is_key(array.dtype) else np.asarray(array)
 
 
 @jit_on_state()

@@ -18,7 +18,7 @@ from jaxreplay._src.contents.layout import Layout
 from jaxreplay._src.draws.starts import Starts
 from jaxreplay._src.episodes.state import State
 from jaxreplay._src.files.npz import StoredArray
-from jaxreplay._src.inputs.schema import Schema, summary
+from jaxreplay._src.inputs.schema import Schema, check_precision, summary
 from jaxreplay._src.inputs.step import Step
 from jaxreplay._src.storage.shards import shards_for
 
@@ -86,12 +86,7 @@ def _schema(name: str, manifest: dict[str, Any], like: Any) -> Schema:
     with _blaming_manifest(name):
         leaves = {leaf["path"]: _type_of(leaf) for leaf in manifest["leaves"]}
         example = _build(manifest["structure"], iter(leaves.values()), custom)
-    for path, leaf in leaves.items():
-        if leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True):
-            raise ValueError(
-                f"{name} holds {leaf.dtype} in {path or 'its item'}, which JAX would round. First "
-                'call jax.config.update("jax_enable_x64", True).'
-            )
+    check_precision(name, leaves)
     if like is not None:
         schema = describe(like.schema.example if isinstance(like, State) else like)
         if _leaves_of(schema.example) != manifest["leaves"]:

@@ -145,5 +145,5 @@ def resize[StateT: State](state: StateT, capacity: int) -> StateT:
 @jit_on_state(static_argnames="layout")
 def _resize[StateT: State](state: StateT, layout: Layout) -> StateT:
     move: Any = functools.partial(resized, layout=layout)
-    moved = state.shards.write(move, state)
-    return moved.replace(fingerprint=layout.abstract().fingerprint)
+    like: Any = layout.abstract()
+    return state.shards.write(move, state, like=like)

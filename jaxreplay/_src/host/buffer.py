@@ -590,6 +590,7 @@ class Buffer[DefaultBatch = Any]:
 
     def __setstate__(self, parts: tuple[Any, ...]) -> None:
         state, seed, batch_sharding, offload, keys_used = parts
+        check_arrays(state)
         if offload is None:
             self._start(state, seed, batch_sharding)
         else:

@@ -52,6 +52,8 @@ def as_array(name: str, value: Any) -> Any:
             f"{name} must be a number or an array of numbers, got {type(value).__name__} "
             f"({value!r:.60}). Convert it, or register its class as a pytree."
         )
+    if not array.dtype.isnative:  # As from a big-endian file. JAX takes only the machine's order.
+        array = array.astype(array.dtype.newbyteorder("="))
     return array.view(_Scalar) if type(value) in (int, float, complex) else array
 
 

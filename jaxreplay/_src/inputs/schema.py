@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxreplay._src.base.pytrees import PyTree, store
 from jaxreplay._src.inputs.casting import as_array, cast, cast_quickly, is_real
 from jaxreplay._src.inputs.step import Step
 
+X64_REMEDY = 'First call jax.config.update("jax_enable_x64", True), and only then load or unpickle.'
 _STEP_REMEDY = "Build it with jaxreplay.Step(obs, action, reward, next_obs, terminated, truncated)."
 _NUMERIC_FIELDS = ("reward", "terminated", "truncated")
 
@@ -78,12 +80,16 @@ class Schema:
         return not self.holds_items and bool(self.example.terminated.shape)
 
     @property
+    def leaves_by_path(self) -> dict[str, Any]:
+        return _by_path(self.example)
+
+    @property
     def signature(self) -> str:
-        return summary(_by_path(self.example))
+        return summary(self.leaves_by_path)
 
     @functools.cached_property
     def _paths(self) -> list[str]:
-        return list(_by_path(self.example))
+        return list(self.leaves_by_path)
 
     @functools.cached_property
     def _step_leaves(self) -> list[tuple[tuple[int, ...], Any]]:
@@ -212,6 +218,16 @@ def conform_errors(errors: Any, shape: tuple[int, ...], shape_of: str) -> Any:
     if not is_real(errors.dtype):
         raise TypeError(f"errors must be real numbers, got {errors.dtype}.")
     return np.asarray(errors, np.float32) if isinstance(errors, np.ndarray) else errors
+
+
+def check_precision(name: str, leaves_by_path: Mapping[str, Any]) -> None:
+    """Refuses stored leaves of 64 bits while JAX would keep only half of each."""
+    for path, leaf in leaves_by_path.items():
+        if leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True):
+            raise ValueError(
+                f"{name} holds {leaf.dtype} in {path or 'its item'}, which JAX would round. "
+                f"{X64_REMEDY}"
+            )
 
 
 def summary(tree: PyTree) -> str:

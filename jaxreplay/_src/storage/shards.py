@@ -92,11 +92,19 @@ class Shards:
         return self._map(function, arguments, self._along(axis))
 
     def write[T](
-        self, function: Callable[..., T], store: T, *given: Any, axis: int | None = None
+        self,
+        function: Callable[..., T],
+        store: T,
+        *given: Any,
+        axis: int | None = None,
+        like: T | None = None,
     ) -> T:
-        """The store `function(store, *given)`. With `axis`, each shard gets its part of `given`."""
+        """The store `function(store, *given)`, which is built as `store` is, or else as `like`.
+
+        With `axis`, each shard gets its part of `given`.
+        """
         arguments = [(store, self._specs(store)), *((x, self._along(axis)) for x in given)]
-        return self._map(function, arguments, self._specs(store))
+        return self._map(function, arguments, self._specs(store if like is None else like))
 
     def read_rows[T](
         self, function: Callable[..., T], store: PyTree, owner: Array, rows: PyTree, *shared: Any
