@@ -133,6 +133,20 @@ def test_from_checkpoint_takes_prng_keys(tmp_path, shards):
     like, keys = jrp.init_items(KEY, 4, num_envs=2, sharding=sharding), jax.random.split(KEY)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "1", {"buffer": jrp.add(like, keys)})
-    state = jrp.from_checkpoint(arrays_of(tmp_path / "1"), like)
-    held = jrp.get(state, jrp.locate(state, [0, 0], [0, 1])).data
-    assert jax.random.key_data(held).tolist() == jax.random.key_data(keys).tolist()
+    for target in (like, jrp.init_items(KEY, 4, num_envs=2)):
+        state = jrp.from_checkpoint(arrays_of(tmp_path / "1"), target)
+        held = jrp.get(state, jrp.locate(state, [0, 0], [0, 1])).data
+        assert jax.random.key_data(held).tolist() == jax.random.key_data(keys).tolist()
+
+
+@pytest.mark.slow
+def test_from_checkpoint_splits_a_stack_by_env(tmp_path):
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu"))
+    options = {"priority": jrp.Priority(), "sharding": jax.NamedSharding(mesh, jax.P("data"))}
+    items = np.arange(6).reshape(3, 2)
+    saved = jax.vmap(lambda x: jrp.add(jrp.init_items(0, 4, num_envs=2, **options), x))(items)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "1", {"buffer": saved})
+    states = jrp.from_checkpoint(arrays_of(tmp_path / "1"), saved)
+    assert states.env_sizes.sharding == saved.env_sizes.sharding
+    chex.assert_trees_all_equal(jax.device_get(states), jax.device_get(saved))

@@ -107,3 +107,16 @@ def test_devices_that_are_none(home):
     split = NamedSharding(jax.make_mesh((1,), ("data",)), P("data"))
     with pytest.raises(ValueError, match="not both"):
         jrp.init(scalar_step(), 8, num_envs=1, device=home, sharding=split)
+
+
+def test_a_mesh_that_was_set_stays_out_of_unsharded_states(home, tmp_path):
+    path, mesh = tmp_path / "buffer.npz", jax.make_mesh((2,), ("data",), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        jrp.save(path, jrp.add(jrp.init_items(0, 37), 7))
+        state = jrp.init_items(0, 37, device=home)
+        for buffer in (jrp.Buffer(0, 37, device=home), jrp.Buffer.load(path, device=home)):
+            buffer.add(7)
+            batch = buffer.sample(2)
+            assert (batch.data.tolist(), devices_of(batch)) == ([7, 7], {home})
+    for other in (jrp.add(state, 7), jrp.load(path)):
+        assert jrp.sample(other, KEY, 2).data.tolist() == [7, 7]

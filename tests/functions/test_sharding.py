@@ -263,3 +263,18 @@ def test_resize_keeps_the_priorities(capacity):
     assert batch.data.tolist() == kept.tolist()
     shard_totals = kept.reshape(-1, 2, 2).sum((0, 2)).repeat(2)
     np.testing.assert_allclose(batch.probability, kept / shard_totals / 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_items_and_stacks_print(axis_type):
+    def make(count, sharding):
+        steps = stack([stack([scalar_step(t, terminated=True)] * 2) for t in range(4)])
+        state = jrp.init(scalar_step(), 8, num_envs=2, mean_episode_length=4, sharding=sharding)
+        return jrp.extend(state, steps, mask=jnp.arange(8).reshape(4, 2) < count)
+
+    sharding, counts = over(2, axis_type), jnp.array([1, 4, 8])
+    items = jrp.add(jrp.init_items(0, 8, num_envs=2, sharding=sharding), np.arange(2))
+    assert "size=2," in repr(items)
+    sharded, single = (jax.vmap(make, (0, None))(counts, x) for x in (sharding, None))
+    assert repr(sharded).replace("shards=2, ", "") == repr(single)
+    assert sharded.early_evictions.tolist() == single.early_evictions.tolist() == [0, 0, 2]

@@ -136,3 +136,12 @@ def test_a_reader_tells_flags_from_cuts():
     steps = [scalar_step(0, terminated=True), scalar_step(2, truncated=True), scalar_step(4)]
     state = jrp.end_episode(filled(steps, 6))
     assert jrp.get(state, jrp.locate(state, [0, 1, 2]), Flagged()).data.tolist() == [1, 1, 0]
+
+
+def test_a_view_may_give_a_constant_key():
+    @jrp.settings
+    class Keyed(jrp.View):
+        def read(self, reader):
+            return KEY
+
+    assert (jrp.sample(filled([scalar_step()], 2), KEY, 2, Keyed()).data == KEY).all()

@@ -24,10 +24,18 @@ def created_on[T](device: Any, sharding: Any, create: Callable[[], T]) -> T:
         return create()
     if isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
-    with jax.default_device(device):
+    with jax.default_device(device), _outside_mesh():
         created = create()
-    # JAX moves an array that is not committed to wherever the next call runs.
-    return jax.device_put(created, device) if is_concrete(created) else created
+        # JAX moves an array that is not committed to wherever the next call runs.
+        return jax.device_put(created, device) if is_concrete(created) else created
+
+
+def _outside_mesh() -> AbstractContextManager[Any]:
+    """Under the caller's mesh, arrays would be made on all its devices, and name it for good."""
+    try:
+        return jax.set_mesh(None)
+    except ValueError:  # JAX refuses this under a trace, where no array is made yet.
+        return nullcontext()
 
 
 def home_of(state: Any) -> Sharding | None:

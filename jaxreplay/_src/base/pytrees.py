@@ -143,7 +143,7 @@ def at_least_float32(dtype: Any) -> Any:
 def without_weak_type(leaf: Any) -> Array:
     """Python scalars are weakly typed, which would make a batch an unstable scan carry."""
     array = jnp.asarray(leaf)
-    return array.astype(array.dtype) if array.weak_type else array
+    return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
 
 
 def is_concrete(tree: PyTree) -> bool:

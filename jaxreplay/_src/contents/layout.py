@@ -106,7 +106,8 @@ class Layout:
     def abstract(self, stack: tuple[int, ...] = ()) -> State:
         """The shapes and dtypes of such a state, or of a `stack` of them."""
         single = _abstract(self, jax.enable_x64.value)
-        return jax.tree.map(lambda leaf: leaf.update(shape=stack + leaf.shape), single)
+        # Without their shardings, which name whatever mesh was set when they were cached.
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(stack + x.shape, x.dtype), single)
 
     def fingerprint(self, *rings: Ring) -> dict[str, None]:
         """The settings that the shapes of a state's arrays do not show, as the keys of a dict.

@@ -268,7 +268,8 @@ def counts_by_env(state: State) -> tuple[Cursor, Array]:
         return jnp.zeros_like(sizes) if state.holds_items else episodes_among(state, sizes)
 
     def on_shard(state: State) -> tuple[Cursor, Array]:
-        return state.shards.join((state.cursor, map_rows(episodes_held, state.stack_shape, state)))
+        counts = state.cursor, map_rows(episodes_held, state.stack_shape, state)
+        return state.shards.join(counts, axis=len(state.stack_shape))
 
     return state.shards.read(on_shard, state, axis=None)
 

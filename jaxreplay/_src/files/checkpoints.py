@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxreplay._src.base.bits import is_key
+from jaxreplay._src.base.bits import as_bits, from_bits, is_key
 from jaxreplay._src.base.devices import created_on, placement_of
 from jaxreplay._src.base.pytrees import map_rows
 from jaxreplay._src.contents.layout import check_arrays
@@ -55,7 +55,7 @@ def from_checkpoint[StateT: State](arrays: Mapping[str, Any], like: StateT) -> S
             f"The checkpoint has {count} arrays of {sorted(fingerprint)}, but like has "
             f"{len(leaves)} of {sorted(like.fingerprint)}. {remedy}"
         )
-    saved = jax.tree.unflatten(jax.tree.structure(like), map(_on_host, leaves))
+    saved = jax.tree.unflatten(jax.tree.structure(like), map(_detached, leaves))
     check_arrays(saved)
     state = created_on(*placement_of(like), lambda: like.shards.put(saved))
     if state.priorities and _has_stray_masses(state):
@@ -69,9 +69,12 @@ def _at(tree: Any, path: Any) -> Any:
     return tree
 
 
-def _on_host(array: Any) -> Any:
-    """NumPy cannot hold PRNG keys, so those stay as they are."""
-    return array if isinstance(array, jax.Array) and is_key(array.dtype) else np.asarray(array)
+def _detached(array: Any) -> Any:
+    """`array`, tied to none of the checkpoint's devices. NumPy holds only a PRNG key's bits."""
+    if isinstance(array, jax.Array) and is_key(array.dtype):
+        bits: Any = np.asarray(as_bits(array))
+        return from_bits(bits, array.dtype)
+    return np.asarray(array)
 
 
 @jit_on_state()

@@ -44,9 +44,7 @@ def counts_of(state: State) -> Counts | str:
     if np.shape(state.cursor.size)[-1:] != (state.num_envs or 1,):
         return "abstract"
     # This shows a state that a jitted function has closed over, but JAX refuses it under a mesh.
-    eagerly = (
-        jax.ensure_compile_time_eval() if jax.sharding.get_abstract_mesh().empty else nullcontext()
-    )
+    eagerly = jax.core.eval_context() if jax.sharding.get_abstract_mesh().empty else nullcontext()
     with readable(state) as state, eagerly:
         cursor, episodes = jax.device_get(counts_by_env(state))
         early_evictions = np.array(state.early_evictions if state.evicts_early else 0)

@@ -21,7 +21,8 @@ from jaxreplay._src.storage.ring import Ring
 class Shards:
     """Without a sharding there is one shard, and every method here is a plain call.
 
-    A store is a tree of rings, of arrays that lead with an env axis, and of scalars.
+    A store is a tree of rings, of arrays that lead with an env axis, and of scalars. If it has a
+    `stack_shape`, those axes come first in each.
     """
 
     sharding: NamedSharding | None = None
@@ -161,10 +162,12 @@ class Shards:
         return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, self._names)
 
     def _specs(self, store: PyTree) -> PyTree:
+        stack = len(getattr(store, "stack_shape", ()))
+
         def spec(part: Any) -> PartitionSpec:
             if isinstance(part, Ring):
-                return self._along(part.env_axis)
-            return self._along(0 if part.ndim else None)
+                return self._along(stack + part.env_axis)
+            return self._along(stack if part.ndim > stack else None)
 
         return jax.tree.map(spec, store, is_leaf=lambda part: isinstance(part, Ring))
 
